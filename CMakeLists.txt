@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.22)
+project(omni_cpp LANGUAGES CXX)
+
+option(OMNI_PYTHON "Build the Python module" ON)
+option(OMNI_TESTS "Build the native tests" OFF)
+option(OMNI_WERROR "Treat compiler warnings as errors" OFF)
+option(OMNI_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Contraction is off so that a result does not depend on where the compiler chose to fuse.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-math-errno)
+if(OMNI_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(OMNI_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+
+# One library for each folder of csrc/, linked only to the layers below it.
+function(omni_layer name)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/${name}/*.cpp)
+  add_library(omni_${name} STATIC ${sources})
+  target_include_directories(omni_${name} PUBLIC csrc)
+  target_link_libraries(omni_${name} PUBLIC ${ARGN})
+endfunction()
+
+omni_layer(base Threads::Threads)
+omni_layer(gguf omni_base)
+omni_layer(text omni_base)
+omni_layer(media omni_base)
+
+if(OMNI_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+  pybind11_add_module(_native NO_EXTRAS ${sources})
+  target_compile_options(_native PRIVATE -O1)
+  target_link_libraries(_native PRIVATE omni_gguf omni_text omni_media)
+  install(TARGETS _native DESTINATION omni_cpp)
+endif()

@@ -1,0 +1,7 @@
+#include "bindings/bindings.h"
+
+namespace omni::bindings {
+
+void bind_blocks(py::module_) {}
+
+}  // namespace omni::bindings

@@ -1,0 +1,7 @@
+#include "bindings/bindings.h"
+
+namespace omni::bindings {
+
+void bind_media(py::module_) {}
+
+}  // namespace omni::bindings

@@ -1,0 +1,1 @@
+"""A native runtime for MiniCPM-o 4.5."""

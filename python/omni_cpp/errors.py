@@ -1,0 +1,21 @@
+"""The exceptions of omni-cpp. A message is one line that names the cause and the cure."""
+
+
+class Error(Exception):
+    """Base of every error that omni-cpp raises on purpose."""
+
+
+class ModelError(Error):
+    """A model file or checkpoint is missing, damaged or of the wrong kind."""
+
+
+class MediaError(Error):
+    """A picture, sound or video cannot be used."""
+
+
+class DeviceError(Error):
+    """The device cannot be used, or is short of memory."""
+
+
+class ContextFull(Error):
+    """The input does not fit in the session's context."""
