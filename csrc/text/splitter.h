@@ -1,0 +1,17 @@
+// Cuts text into the pieces within which BPE merges.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace omni {
+
+enum class Splitter { kQwen2, kSmolLm };
+
+// `name` is the value of `tokenizer.ggml.pre`.
+Splitter find_splitter(std::string_view name);
+// Normalizes `text` if the splitter asks for that, and returns its pieces in UTF-8.
+std::vector<std::string> split_text(std::string_view text, Splitter splitter);
+
+}  // namespace omni
