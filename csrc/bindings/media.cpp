@@ -1,7 +1,86 @@
+#include "base/error.h"
 #include "bindings/bindings.h"
+#include "media/image.h"
+#include "media/mel.h"
+#include "media/spectrum.h"
 
 namespace omni::bindings {
+namespace {
 
-void bind_media(py::module_) {}
+using namespace py::literals;
+using Pixels = Array<uint8_t>;
+using Pair = std::pair<int, int>;
+
+Picture from_pixels(const Pixels& pixels) {
+  OMNI_REQUIRE(pixels.ndim() == 3 && pixels.shape(2) == 3 && pixels.size() <= 3 * kMaxPixels,
+               kMedia, "a picture must be [height, width, 3], with at most ", kMaxPixels,
+               " pixels");
+  return {{static_cast<int>(pixels.shape(1)), static_cast<int>(pixels.shape(0))},
+          to_vector(pixels)};
+}
+
+Pixels to_pixels(const Picture& picture) {
+  return Pixels({picture.size.height, picture.size.width, 3}, picture.rgb.data());
+}
+
+Pair to_pair(Size size) { return {size.width, size.height}; }
+
+void bind_pictures(py::module_& module) {
+  module.attr("MAX_PIXELS") = kMaxPixels;
+
+  py::class_<SlicePlan>(module, "SlicePlan")
+      .def_property_readonly("overview",
+                             [](const SlicePlan& self) { return to_pair(self.overview); })
+      .def_property_readonly("slice", [](const SlicePlan& self) { return to_pair(self.slice); })
+      .def_readonly("columns", &SlicePlan::columns)
+      .def_readonly("rows", &SlicePlan::rows);
+
+  module.def("plan_slices", [](Pair size, int max_slices) {
+    return plan_slices({size.first, size.second}, {.max_slices = max_slices});
+  });
+  module.def("resize", [](const Pixels& pixels, Pair size) {
+    return to_pixels(resize(from_pixels(pixels), {size.first, size.second}));
+  });
+  module.def("cut_views", [](const Pixels& pixels, const SlicePlan& plan) {
+    std::vector<Pixels> views;
+    for (const Picture& view : cut_views(from_pixels(pixels), plan))
+      views.push_back(to_pixels(view));
+    return views;
+  });
+  module.def("flatten_patches", [](const Pixels& pixels, int patch) {
+    return to_array(flatten_patches(from_pixels(pixels), patch), py::ssize_t{3} * patch * patch);
+  });
+  module.def("position_bucket", &position_bucket);
+  module.def("stack_pictures", [](const std::vector<Pixels>& frames) {
+    std::vector<Picture> pictures;
+    for (const Pixels& frame : frames) pictures.push_back(from_pixels(frame));
+    return to_pixels(stack_pictures(pictures));
+  });
+}
+
+void bind_mel(py::module_& module) {
+  module.def("audio_row_count", &audio_row_count);
+  module.def("mel_filters", [] { return to_array(mel_filters(), kSpectrumBins); });
+  module.def("offline_mel", [](const Array<float>& samples) {
+    return to_array(offline_mel(to_span(samples)), kMelBins);
+  });
+
+  py::class_<MelStream>(module, "MelStream")
+      .def(py::init<int>(), "extra_frames"_a = 0)
+      .def("push",
+           [](MelStream& self, const Array<float>& samples) {
+             return to_array(self.push(to_span(samples)), kMelBins);
+           })
+      .def("__copy__", [](const MelStream& self) { return self; })
+      .def_property_readonly("chunk_count", &MelStream::chunk_count)
+      .def_property_readonly("buffered_samples", &MelStream::buffered_samples);
+}
+
+}  // namespace
+
+void bind_media(py::module_ module) {
+  bind_pictures(module);
+  bind_mel(module);
+}
 
 }  // namespace omni::bindings

@@ -19,6 +19,16 @@ struct Picture {
   bool operator==(const Picture&) const = default;
 };
 
+inline constexpr int64_t kMaxPixels = int64_t{1} << 28;
+// A view is at least one patch across, so a very thin picture has more than the usual 1,024.
+inline constexpr int kMaxViewPatches = 16384;
+
+// These throw Fault::kMedia for a size that is empty or too large, or bytes that do not fit it.
+void check_size(Size size);
+void check_picture(const Picture& picture);
+
+Picture blank_picture(Size size, uint8_t grey);
+
 // Pillow's bicubic, to the bit.
 Picture resize(const Picture& picture, Size size);
 
