@@ -1,0 +1,6 @@
+"""Turns Hugging Face checkpoints into GGUF files, without PyTorch."""
+
+from .mixes import QUANTS
+from .pipeline import convert
+
+__all__ = ["QUANTS", "convert"]
