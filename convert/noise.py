@@ -34,7 +34,8 @@ class Noise(Tensor):
     def read(self, start: int, stop: int) -> Floats:
         choices = self._choices()[start // _RUN_VALUES : -(-stop // _RUN_VALUES)]
         skipped = start % _RUN_VALUES
-        return self._pool()[choices].reshape(-1)[skipped : skipped + stop - start]
+        runs: Floats = self._pool()[choices]
+        return runs.reshape(-1)[skipped : skipped + stop - start]
 
     def encoded_pieces(self, stored: Type) -> Iterator[NDArray[np.uint8]]:
         pool = self._pool()

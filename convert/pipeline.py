@@ -10,7 +10,7 @@ from .audio import plan_audio
 from .checkpoint import Checkpoint, open_checkpoint
 from .decoder import plan_decoder
 from .mixes import Mix, find_mix
-from .plan import Plan, Value
+from .plan import Plan
 from .token2wav import plan_token2wav
 from .tts import plan_projector, plan_tts
 from .vision import plan_vision
@@ -41,10 +41,9 @@ def convert(
 def plan_files(source: Checkpoint, mix: Mix, fingerprint: str) -> list[Plan]:
     """Every GGUF file of the model. The decoder's, by which a set is found, comes last."""
     weights, config = source.weights, source.config
-    stamp: dict[str, Value] = {"checkpoint": fingerprint, "format_version": FORMAT_VERSION}
     if source.model_type != "minicpmo":
         plan = plan_decoder(source.name, source.model_type, weights, config, source.vocabulary, mix)
-        plan.add_keys("omni.", stamp)
+        stamp(plan, fingerprint)
         return [plan]
 
     vocabulary = replace(source.vocabulary, splitter="qwen2")
@@ -59,6 +58,11 @@ def plan_files(source: Checkpoint, mix: Mix, fingerprint: str) -> list[Plan]:
         plans += plan_token2wav(speech.flow, speech.hift, speech.guidance_rate)
     plans.append(decoder)
     for plan in plans:
-        plan.add_keys("omni.", stamp)
+        stamp(plan, fingerprint)
     # The published projector file has exactly one key, and gets no more.
     return [plan_projector(weights), *plans] if speech else plans
+
+
+def stamp(plan: Plan, fingerprint: str) -> None:
+    """Marks a file, so that a loader can tell when the files of a set have different sources."""
+    plan.add_keys("omni.", {"checkpoint": fingerprint, "format_version": FORMAT_VERSION})

@@ -34,13 +34,14 @@ def uniform(stream: str, count: int, seed: int = 0, start: int = 0) -> NDArray[n
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     z ^= z >> np.uint64(31)
-    return ((z >> np.uint64(41)).astype(np.float32) + np.float32(0.5)) / np.float32(1 << 23)
+    top: NDArray[np.float32] = (z >> np.uint64(41)).astype(np.float32)
+    return (top + np.float32(0.5)) / np.float32(1 << 23)
 
 
 def normal(stream: str, count: int, seed: int = 0, start: int = 0) -> NDArray[np.float32]:
     """Standard normal values: value i is Box-Muller of uniform values 2i and 2i + 1."""
     u = uniform(stream, 2 * count, seed, 2 * start).astype(np.float64)
-    return (np.sqrt(-2 * np.log(u[0::2])) * np.cos(2 * np.pi * u[1::2])).astype(np.float32)
+    return np.asarray(np.sqrt(-2 * np.log(u[0::2])) * np.cos(2 * np.pi * u[1::2]), np.float32)
 
 
 def bfloat16_bits(name: str, spec: Spec, seed: int = 0) -> NDArray[np.uint16]:
