@@ -1,0 +1,27 @@
+#include "base/arena.h"
+
+#include <algorithm>
+
+namespace omni {
+
+std::byte* Arena::bytes(size_t count) {
+  count = (count + kAlignment - 1) / kAlignment * kAlignment;
+  Mark at = mark_;
+  while (at.chunk < chunks_.size() && at.offset + count > chunks_[at.chunk].size) {
+    at = {at.chunk + 1, 0};
+  }
+  if (at.chunk == chunks_.size()) {
+    const size_t size = std::max(count, chunk_bytes_);
+    chunks_.push_back({allocator_->allocate(size), size});
+  }
+  mark_ = {at.chunk, at.offset + count};
+  return chunks_[at.chunk].memory.get() + at.offset;
+}
+
+size_t Arena::reserved_bytes() const {
+  size_t total = 0;
+  for (const Chunk& chunk : chunks_) total += chunk.size;
+  return total;
+}
+
+}  // namespace omni

@@ -1,0 +1,63 @@
+// Memory handed out by moving a mark. Weights, session state and scratch each live in one.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "base/tensor.h"
+
+namespace omni {
+
+using Buffer = std::shared_ptr<std::byte>;
+
+class Allocator {
+ public:
+  virtual ~Allocator() = default;
+  // Zeroed, and aligned to Arena::kAlignment. Throws Fault::kDevice when memory is short.
+  virtual Buffer allocate(size_t bytes) = 0;
+};
+
+class Arena {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  struct Mark {
+    size_t chunk = 0;
+    size_t offset = 0;
+  };
+
+  // Grows by at least `chunk_bytes` at a time, and never moves or frees what it has handed out.
+  explicit Arena(Allocator& allocator, size_t chunk_bytes = 1 << 20)
+      : allocator_(&allocator), chunk_bytes_(chunk_bytes) {}
+
+  // Zeroed, unless the memory has been handed out before and rewound.
+  std::byte* bytes(size_t count);
+
+  template <typename T>
+  std::span<T> array(size_t count) {
+    return {reinterpret_cast<T*>(bytes(count * sizeof(T))), count};
+  }
+
+  Tensor tensor(int rows, int columns) {
+    return {array<float>(static_cast<size_t>(rows) * columns).data(), rows, columns, columns};
+  }
+
+  Mark mark() const { return mark_; }
+  void rewind(Mark mark) { mark_ = mark; }
+  size_t reserved_bytes() const;
+
+ private:
+  struct Chunk {
+    Buffer memory;
+    size_t size;
+  };
+
+  Allocator* allocator_;
+  size_t chunk_bytes_;
+  std::vector<Chunk> chunks_;
+  Mark mark_;
+};
+
+}  // namespace omni

@@ -1,0 +1,98 @@
+#include "base/thread_pool.h"
+
+#include <algorithm>
+#include <chrono>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace omni {
+namespace {
+
+// Ops follow each other within microseconds, and waking a sleeper takes tens of them.
+constexpr std::chrono::microseconds kPatience{300};
+
+// Spins briefly, then gives the core to any other thread that wants it.
+void relax(int spins) {
+  if (spins > 64) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int size) {
+  try {
+    for (int worker = 1; worker < size; ++worker) threads_.emplace_back([=, this] { work(worker); });
+  } catch (const std::system_error& error) {
+    stop();
+    fail(Fault::kDevice, "cannot start ", size, " threads (", error.what(), "); ask for fewer");
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  {
+    std::lock_guard lock(sleep_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void ThreadPool::run(int count, Task task) {
+  if (count <= 1 || threads_.empty()) {
+    for (int index = 0; index < count; ++index) task(index, 0);
+    return;
+  }
+  std::lock_guard one_job(caller_);
+  task_ = &task;
+  count_ = count;
+  unfinished_ = count;
+  unclaimed_ = count;
+  if (sleepers_ > 0) {
+    std::lock_guard lock(sleep_);
+    wake_.notify_all();
+  }
+  drain(0);
+  for (int spins = 0; unfinished_ > 0; spins += spins < 1000) relax(spins);
+}
+
+void ThreadPool::run_ranges(int count, int grain, FunctionRef<void(int, int)> range) {
+  const int64_t tasks = std::clamp(count / std::max(grain, 1), std::min(count, 1), 4 * size());
+  run(tasks, [&](int task, int) {
+    range(int64_t{count} * task / tasks, int64_t{count} * (task + 1) / tasks);
+  });
+}
+
+void ThreadPool::drain(int worker) {
+  for (int left = unclaimed_; left > 0;) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    // The claim keeps the job alive, so its fields are safe to read.
+    (*task_)(count_ - left, worker);
+    --unfinished_;
+    left = unclaimed_;
+  }
+}
+
+void ThreadPool::work(int worker) {
+  while (!stopping_) {
+    drain(worker);
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    for (int spins = 0; unclaimed_ == 0 && !stopping_; ++spins) {
+      relax(spins);
+      if (spins <= 64 || std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock lock(sleep_);
+      ++sleepers_;
+      if (unclaimed_ == 0 && !stopping_) wake_.wait(lock);
+      --sleepers_;
+      break;
+    }
+  }
+}
+
+}  // namespace omni

@@ -1,0 +1,137 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/host.h"
+#include "cpu/machine.h"
+#include "ops/reference.h"
+
+namespace omni::cpu {
+namespace {
+
+std::string choose_isa(const std::string& wanted) {
+  if (!wanted.empty()) return wanted;
+  const char* setting = std::getenv("OMNI_CPP_ISA");
+  return std::string(setting && *setting ? setting : available_isas().front());
+}
+
+// Each returns whether it ran the op. The rest are cheap, and run as their reference.
+bool run_tuned(const Machine& machine, const op::Linear& op, Stream& stream) {
+  ScratchScope scope(stream);
+  linear(machine, op, stream.scratch());
+  return true;
+}
+
+bool run_tuned(const Machine& machine, const op::Normalize& op, Stream&) {
+  machine.pool.run_ranges(op.x.rows, row_grain(op.x.columns), [&](int first, int last) {
+    for (int t = first; t < last; ++t) {
+      machine.kernels.normalize(op.norm, op.after, op.x.row(t), op.x.columns, op.y.row(t));
+    }
+  });
+  return true;
+}
+
+bool run_tuned(const Machine& machine, const op::Swiglu& op, Stream&) {
+  machine.pool.run_ranges(op.y.rows, row_grain(op.y.columns), [&](int first, int last) {
+    for (int t = first; t < last; ++t) {
+      machine.kernels.swiglu(op.gate.row(t), op.up.row(t), op.y.columns, op.y.row(t));
+    }
+  });
+  return true;
+}
+
+bool run_tuned(const Machine& machine, const op::Append& op, Stream&) {
+  append(machine, op);
+  return true;
+}
+
+bool run_tuned(const Machine& machine, const op::Attend& op, Stream&) { return attend(machine, op); }
+
+bool run_tuned(const Machine&, const auto&, Stream&) { return false; }
+
+class CpuStream final : public Stream {
+ public:
+  CpuStream(Backend& backend, const Kernels* kernels, ThreadPool& pool, Precision precision)
+      : Stream(backend), kernels_(kernels), pool_(pool), precision_(precision) {}
+
+  void write(void* device, const void* host, size_t bytes) override { copy(device, host, bytes); }
+  void read(void* host, const void* device, size_t bytes) override { copy(host, device, bytes); }
+  void copy(void* to, const void* from, size_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+ private:
+  void issue(const Op& op) override {
+    const auto tuned = [&](const auto& each) {
+      return run_tuned({*kernels_, pool_, precision_}, each, *this);
+    };
+    if (kernels_ && std::visit(tuned, op)) return;
+    pool_.run_ranges(reference::extent(op), 8, [&](int first, int last) { reference::run(op, first, last); });
+  }
+
+  const Kernels* kernels_;
+  ThreadPool& pool_;
+  Precision precision_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Options& options)
+      : isa_(choose_isa(options.isa)),
+        kernels_(kernels_for(isa_)),
+        precision_(options.precision),
+        pool_(options.threads > 0 ? options.threads : usable_cores()) {}
+
+  std::string description() const override {
+    return join_text("cpu (", isa_, ", ", pool_.size(), pool_.size() > 1 ? " threads)" : " thread)");
+  }
+  size_t free_bytes() const override { return available_memory(); }
+  DType cache_dtype() const override {
+    return precision_ == Precision::kExact ? DType::kF32 : DType::kF16;
+  }
+  Buffer allocate(size_t bytes) override { return allocate_pages(bytes); }
+
+  Matrix pack(const MatrixSource& source, Arena& arena) override {
+    return kernels_ ? cpu::pack({*kernels_, pool_, precision_}, source, arena)
+                    : reference::pack(source, arena);
+  }
+  std::unique_ptr<Stream> open_stream() override {
+    return std::make_unique<CpuStream>(*this, kernels_, pool_, precision_);
+  }
+
+ private:
+  std::string isa_;
+  const Kernels* kernels_;
+  Precision precision_;
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  return std::make_unique<CpuBackend>(options);
+}
+
+double measure_read_rate(int threads) {
+  constexpr size_t kPiece = 4 << 20, kPieces = 128;  // far more than any cache
+  ThreadPool pool(threads);
+  const Buffer memory = allocate_pages(kPiece * kPieces);
+  pool.run(kPieces, [&](int piece, int) { std::memset(memory.get() + piece * kPiece, 1, kPiece); });
+  std::atomic<int> found = 0;
+  double best = 0;
+  for (int repeat = 0; repeat < 5; ++repeat) {
+    const auto start = std::chrono::steady_clock::now();
+    pool.run(kPieces, [&](int piece, int) {
+      found += std::memchr(memory.get() + piece * kPiece, 0, kPiece) != nullptr;
+    });
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    best = std::max(best, kPiece * kPieces / taken.count() / 1e9);
+  }
+  return best;
+}
+
+}  // namespace omni::cpu

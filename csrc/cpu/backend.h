@@ -1,0 +1,22 @@
+// The CPU backend.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace omni::cpu {
+
+struct Options {
+  Precision precision = Precision::kFast;
+  int threads = 0;  // 0: as many as affinity and the container's quota allow
+  std::string isa;  // empty: OMNI_CPP_ISA, or else the best that this CPU runs
+};
+
+std::unique_ptr<Backend> make_backend(const Options& options);
+
+// Gigabytes a second that this many threads read from main memory.
+double measure_read_rate(int threads);
+
+}  // namespace omni::cpu

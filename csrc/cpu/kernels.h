@@ -1,0 +1,116 @@
+// The inner loops of the CPU backend. kernels/ holds their one source, and isa/ compiles it for
+// each instruction set. They take plain pointers, so no library code is built with those flags.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "gguf/blocks.h"
+#include "ops/op.h"
+
+namespace omni::cpu {
+
+// A weight is cut into panels of a few vectors of outputs, each contiguous in memory.
+//
+// Dense panels are [taps * depth][width] of float32, float16, or pairs of bfloat16 for two
+// consecutive inputs. Their activations are 32-bit words likewise: a float32 or such a pair.
+enum class Dense { kFloat, kHalf, kPairs };
+
+struct DenseJob {
+  const void* panel;
+  const float* x;    // words
+  int64_t row_step;  // words between the inputs of two outputs
+  int64_t tap_step;
+  int taps;
+  int depth;  // words in a tap
+  int rows;
+  float* sums;            // [rows, width]
+  const std::byte* next;  // fetched on the way, a cache line for each word
+};
+
+// Quantized panels are a run of groups of 32 inputs. A group is, in units of `width` outputs:
+//   codes   code_bits vectors of 4 bytes. Quad q is inputs 4q to 4q + 3. With 8 bits vector q is
+//           quad q. Otherwise vector v has the low four bits of quads v and v + 4 in its nibbles,
+//           and the one or two vectors after them have the remaining bits of all quads, in order.
+//   scales  K-quants: Block::first, then Block::second. Others: the scale, then any minimum.
+// In K-quants every eight groups are preceded by their scale and minimum.
+constexpr int group_bytes(DType dtype) {
+  return 4 * code_bits(dtype) + (is_k_quant(dtype) || code_offset(dtype) ? 2 : 4);
+}
+inline constexpr int kSuperHeaderBytes = 4;
+
+// 32 activations in 8 bits.
+struct ByteGroup {
+  int32_t quads[8];
+  float scale;
+  float sum;           // of the rounded values
+  int32_t offsets[2];  // -32 times the sum of each half's codes, for Q6_K
+};
+
+struct BlockJob {
+  DType dtype;
+  const std::byte* panel;
+  const ByteGroup* x;  // [groups, rows]
+  int groups;
+  int rows;
+  float* sums;  // [rows, width]
+};
+
+// Queries that share keys and values.
+struct AttentionJob {
+  const std::byte* keys;
+  const std::byte* values;
+  DType dtype;
+  int head_size;
+  int count;
+  const float* const* queries;
+  float* const* outputs;
+  const int32_t* visible;
+  // For the conformer: each query's table row for key 0. Later keys take earlier rows.
+  const float* const* distances;
+  int64_t distance_stride;
+  const float* key_bias;
+  const float* distance_bias;
+};
+
+inline constexpr int kMaxLanes = 16;
+inline constexpr int kMaxPanelWidth = 64;
+inline constexpr int kFewQueries = 8;
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  int dense_width;
+  int block_width;
+  bool has_pairs;
+
+  void (*dense)(Dense format, const DenseJob& job);
+  void (*blocks)(const BlockJob& job);
+  // Writes a quantized panel as block_width columns of a float32 panel.
+  void (*expand)(DType dtype, const std::byte* panel, int groups, float* dense);
+  // The epilogue of a Linear for sums[rows, columns] with the given width, at (row, column).
+  void (*finish)(const op::Linear& op, float* sums, int width, int row, int rows, int column,
+                 int columns);
+
+  // One row of activations, after `before`, as words of a dense format.
+  void (*stage)(Dense format, const Activation& before, const float* x, int count, float* words);
+  // One row of activations as groups `step` apart. The last group is padded with zeros.
+  void (*quantize)(const Activation& before, const float* x, int count, ByteGroup* groups, int step);
+
+  void (*normalize)(const Norm& norm, const Activation& after, const float* x, int count, float* y);
+  void (*swiglu)(const float* gate, const float* up, int count, float* y);
+  void (*store_half)(const float* x, int count, uint16_t* y);
+
+  // Up to dense_width queries, one in each lane. With `pairs`, products are in bfloat16.
+  void (*attend_many)(const AttentionJob& job, bool pairs);
+  // Up to kFewQueries, for heads of a multiple of four vectors.
+  void (*attend_few)(const AttentionJob& job);
+};
+
+// The instruction sets that this machine runs, best first, ending with "scalar".
+std::vector<std::string_view> available_isas();
+// Null for "scalar". Throws Fault::kDevice for one that is not available.
+const Kernels* kernels_for(std::string_view isa);
+
+}  // namespace omni::cpu

@@ -1,0 +1,32 @@
+// All kernels, for the instruction set of the file that includes this.
+#pragma once
+
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/blocks.h"
+#include "cpu/kernels/dense.h"
+#include "cpu/kernels/rows.h"
+
+namespace omni::cpu {
+namespace {
+
+constexpr Kernels make_table(const char* name) {
+  return {.name = name,
+          .lanes = kLanes,
+          .dense_width = kDenseVectors * kLanes,
+          .block_width = kBlockWidth,
+          .has_pairs = kHasPairs,
+          .dense = dense,
+          .blocks = blocks,
+          .expand = expand,
+          .finish = finish,
+          .stage = stage,
+          .quantize = quantize,
+          .normalize = normalize,
+          .swiglu = swiglu,
+          .store_half = store_half,
+          .attend_many = attend_many,
+          .attend_few = attend_few};
+}
+
+}  // namespace
+}  // namespace omni::cpu

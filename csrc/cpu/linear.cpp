@@ -1,0 +1,163 @@
+// Products and convolutions: stage the activations once, then share the panels among the threads.
+#include <algorithm>
+
+#include "cpu/machine.h"
+
+namespace omni::cpu {
+namespace {
+
+// Rows whose sums are finished together, while they are still in the first cache.
+constexpr int kRowBlock = 96;
+
+// A part's panels, and the column of the output where they begin.
+struct Target {
+  const op::Linear& op;
+  const PackedPart& part;
+  int column;
+
+  void finish(const Kernels& kernels, float* sums, int width, int panel, int row, int rows) const {
+    const int columns = std::min(width, part.outputs - panel * width);
+    kernels.finish(op, sums, width, row, rows, column + panel * width, columns);
+  }
+};
+
+struct StagedRows {
+  const float* words;  // from the first row of padding
+  int depth;
+  int64_t stride;
+};
+
+// A convolution reads overlapping rows of this one copy, so it needs no im2col buffer.
+StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format, int depth,
+                      Arena& scratch) {
+  const int rows = (op.y.rows - 1) * op.stride + (op.weight->taps - 1) * op.dilation + 1;
+  // An odd number of cache lines keeps the rows of a tile in different cache sets.
+  const int stride = depth > 64 ? (divide_up(depth, 16) | 1) * 16 : depth;
+  const Tensor staged = scratch.tensor(rows, stride);
+  const int filled = format == Dense::kPairs ? depth : op.x.columns;
+  machine.pool.run_ranges(rows, row_grain(op.x.columns), [&](int first, int last) {
+    for (int row = first; row < last; ++row) {
+      const int source = row - op.padding;
+      const bool inside = source >= 0 && source < op.x.rows;
+      if (inside) machine.kernels.stage(format, op.before, op.x.row(source), op.x.columns, staged.row(row));
+      std::fill(staged.row(row) + (inside ? filled : 0), staged.row(row) + depth, 0.0f);
+    }
+  });
+  return {staged.data, depth, stride};
+}
+
+// Calls work(panel, first row, last row, worker). A task keeps to one panel, which then stays in
+// its core's cache, unless a few rows make the product a plain read of memory.
+void share_panels(ThreadPool& pool, int panels, int rows, FunctionRef<void(int, int, int, int)> work) {
+  const int wanted = 4 * pool.size();
+  const int blocks = divide_up(rows, kRowBlock);
+  const int splits = std::min(blocks, divide_up(2 * wanted, panels));
+  const int runs = rows <= 4 ? std::min(panels, wanted) : panels;
+  pool.run(runs * splits, [&](int task, int worker) {
+    const int64_t run = task % runs, split = task / runs;
+    const int first = blocks * split / splits * kRowBlock;
+    const int last = std::min<int>(rows, blocks * (split + 1) / splits * kRowBlock);
+    for (int panel = panels * run / runs; panel < panels * (run + 1) / runs; ++panel) {
+      work(panel, first, last, worker);
+    }
+  });
+}
+
+void multiply_panel(const Kernels& kernels, const Target& target, const StagedRows& x, Dense format,
+                    const void* weights, const std::byte* next, int panel, int first, int last) {
+  const op::Linear& op = target.op;
+  alignas(64) float sums[kRowBlock * kMaxPanelWidth];
+  for (int row = first; row < last; row += kRowBlock) {
+    const int rows = std::min(kRowBlock, last - row);
+    kernels.dense(format, {.panel = weights,
+                           .x = x.words + row * op.stride * x.stride,
+                           .row_step = op.stride * x.stride,
+                           .tap_step = op.dilation * x.stride,
+                           .taps = op.weight->taps,
+                           .depth = x.depth,
+                           .rows = rows,
+                           .sums = sums,
+                           .next = row == first ? next : nullptr});
+    target.finish(kernels, sums, kernels.dense_width, panel, row, rows);
+  }
+}
+
+void multiply_dense(const Machine& machine, const Target& target, Arena& scratch) {
+  const PackedPart& part = target.part;
+  const int inputs = target.op.x.columns, rows = target.op.y.rows;
+  const int depth = part.format == Dense::kPairs ? divide_up(inputs, 2) : inputs;
+  const StagedRows x = stage_rows(machine, target.op, part.format, depth, scratch);
+  share_panels(machine.pool, part.panels, rows, [&](int panel, int first, int last, int) {
+    const int likely_next = panel + machine.pool.size();
+    const bool fetches = rows > 4 && likely_next < part.panels;
+    multiply_panel(machine.kernels, target, x, part.format, part.data + panel * part.panel_bytes,
+                   fetches ? part.data + likely_next * part.panel_bytes : nullptr, panel, first, last);
+  });
+}
+
+// `exact`: each thread expands one panel at a time to float32.
+void multiply_expanded(const Machine& machine, const Target& target, Arena& scratch) {
+  const Kernels& kernels = machine.kernels;
+  const PackedPart& part = target.part;
+  const int depth = target.op.x.columns, pieces = kernels.dense_width / kernels.block_width;
+  const StagedRows x = stage_rows(machine, target.op, Dense::kFloat, depth, scratch);
+  const Tensor expanded = scratch.tensor(machine.pool.size(), depth * kernels.dense_width);
+  share_panels(machine.pool, divide_up(part.panels, pieces), target.op.y.rows,
+               [&](int panel, int first, int last, int worker) {
+                 for (int piece = 0; piece < pieces; ++piece) {
+                   const int source = std::min(panel * pieces + piece, part.panels - 1);
+                   kernels.expand(part.dtype, part.data + source * part.panel_bytes, depth / kGroupValues,
+                                  expanded.row(worker) + piece * kernels.block_width);
+                 }
+                 multiply_panel(kernels, target, x, Dense::kFloat, expanded.row(worker), nullptr, panel, first, last);
+               });
+}
+
+// Blocks of kRowBlock rows, each [groups, rows].
+const ByteGroup* quantize_rows(const Machine& machine, const op::Linear& op, Arena& scratch) {
+  const int64_t groups = divide_up(op.x.columns, kGroupValues);
+  ByteGroup* bytes = scratch.array<ByteGroup>(groups * op.x.rows).data();
+  machine.pool.run_ranges(op.x.rows, row_grain(op.x.columns), [&](int first, int last) {
+    for (int row = first; row < last; ++row) {
+      const int start = row / kRowBlock * kRowBlock;
+      machine.kernels.quantize(op.before, op.x.row(row), op.x.columns, bytes + start * groups + row - start,
+                               std::min(kRowBlock, op.x.rows - start));
+    }
+  });
+  return bytes;
+}
+
+void multiply_bytes(const Machine& machine, const Target& target, const ByteGroup* x) {
+  const PackedPart& part = target.part;
+  const int groups = divide_up(target.op.x.columns, kGroupValues);
+  share_panels(machine.pool, part.panels, target.op.y.rows, [&](int panel, int first, int last, int) {
+    alignas(64) float sums[kRowBlock * kMaxPanelWidth];
+    for (int row = first; row < last; row += kRowBlock) {
+      const int rows = std::min(kRowBlock, last - row);
+      machine.kernels.blocks({part.dtype, part.data + panel * part.panel_bytes, x + int64_t{row} * groups, groups, rows, sums});
+      target.finish(machine.kernels, sums, machine.kernels.block_width, panel, row, rows);
+    }
+  });
+}
+
+}  // namespace
+
+void linear(const Machine& machine, const op::Linear& op, Arena& scratch) {
+  if (op.y.rows == 0) return;
+  const ByteGroup* bytes = nullptr;
+  int column = 0;
+  for (const PackedPart& part : *static_cast<const PackedParts*>(op.weight->packed.get())) {
+    const Target target = {op, part, column};
+    if (!part.quantized) {
+      multiply_dense(machine, target, scratch);
+    } else if (machine.precision == Precision::kExact) {
+      multiply_expanded(machine, target, scratch);
+    } else {
+      if (!bytes) bytes = quantize_rows(machine, op, scratch);
+      multiply_bytes(machine, target, bytes);
+    }
+    column += part.outputs;
+  }
+}
+
+}  // namespace omni::cpu

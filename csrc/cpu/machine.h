@@ -1,0 +1,41 @@
+// What the tuned ops work with, and their entry points.
+#pragma once
+
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "cpu/kernels.h"
+#include "ops/backend.h"
+
+namespace omni::cpu {
+
+struct Machine {
+  const Kernels& kernels;
+  ThreadPool& pool;
+  Precision precision;
+};
+
+// A run of outputs of one type, as panels.
+struct PackedPart {
+  bool quantized;
+  Dense format;  // of dense panels
+  DType dtype;   // of quantized panels
+  int outputs;
+  int panels;
+  size_t panel_bytes;
+  std::byte* data;
+};
+using PackedParts = std::vector<PackedPart>;
+
+inline int divide_up(int64_t count, int step) { return static_cast<int>((count + step - 1) / step); }
+
+// The fewest rows of this length that are worth handing to another thread.
+inline int row_grain(int columns) { return divide_up(8192, columns + 1); }
+
+Matrix pack(const Machine& machine, const MatrixSource& source, Arena& arena);
+void linear(const Machine& machine, const op::Linear& op, Arena& scratch);
+void append(const Machine& machine, const op::Append& op);
+// False if the shape has no kernel.
+bool attend(const Machine& machine, const op::Attend& op);
+
+}  // namespace omni::cpu

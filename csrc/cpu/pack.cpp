@@ -1,0 +1,163 @@
+// Stored weights become the panels that kernels.h describes.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "cpu/machine.h"
+
+namespace omni::cpu {
+namespace {
+
+template <typename T>
+void put(std::byte* base, size_t index, T value) {
+  std::memcpy(base + index * sizeof value, &value, sizeof value);
+}
+
+// `row` is [taps, inputs].
+void pack_dense_row(Dense format, const float* row, int taps, int inputs, std::byte* panel,
+                    int column, size_t width) {
+  const int count = taps * inputs;
+  if (format == Dense::kFloat) {
+    for (int k = 0; k < count; ++k) put(panel, k * width + column, row[k]);
+  } else if (format == Dense::kHalf) {
+    for (int k = 0; k < count; ++k) put(panel, k * width + column, float_to_half(row[k]));
+  } else {
+    for (int tap = 0, word = 0; tap < taps; ++tap, row += inputs) {
+      for (int i = 0; i < inputs; i += 2, ++word) {
+        const uint32_t high = i + 1 < inputs ? float_to_bfloat(row[i + 1]) : 0;
+        put(panel, word * width + column, float_to_bfloat(row[i]) | high << 16);
+      }
+    }
+  }
+}
+
+void pack_codes(int bits, const uint8_t* codes, std::byte* group, int column, size_t width) {
+  uint32_t quads[8], vectors[8] = {};
+  std::memcpy(quads, codes, sizeof quads);
+  if (bits == 8) {
+    std::memcpy(vectors, quads, sizeof quads);
+  } else {
+    for (int v = 0; v < 4; ++v) vectors[v] = (quads[v] & 0x0f0f0f0f) | (quads[v + 4] & 0x0f0f0f0f) << 4;
+    for (int q = 0; q < 8 && bits > 4; ++q) {
+      const int bit = q * (bits - 4);
+      vectors[4 + bit / 8] |= (quads[q] >> 4 & 0x03030303) << bit % 8;
+    }
+  }
+  for (int v = 0; v < bits; ++v) put(group, v * width + column, vectors[v]);
+}
+
+// Returns where the next block goes.
+std::byte* pack_block(DType dtype, const Block& block, std::byte* at, int column, size_t width) {
+  const int bits = code_bits(dtype);
+  const size_t step = group_bytes(dtype) * width;
+  if (!is_k_quant(dtype)) {
+    pack_codes(bits, block.codes, at, column, width);
+    put(at + 4 * bits * width, column, block.scale);
+    if (!code_offset(dtype)) put(at + 4 * bits * width, width + column, block.minimum);
+    return at + step;
+  }
+  put(at, column, block.scale);
+  put(at, width + column, block.minimum);
+  at += kSuperHeaderBytes * width;
+  for (int group = 0; group < 8; ++group, at += step) {
+    pack_codes(bits, block.codes + group * kGroupValues, at, column, width);
+    put(at + 4 * bits * width, column, block.first[group]);
+    put(at + 4 * bits * width, width + column, block.second[group]);
+  }
+  return at;
+}
+
+void round_to_bytes(const float* values, Block& block) {
+  float peak = 0;
+  for (int i = 0; i < kGroupValues; ++i) peak = std::max(peak, std::abs(values[i]));
+  // One step up, so that the rounded scale still reaches the peak when it is subnormal.
+  block.scale = float_to_half(peak / 127) + 1;
+  const float inverse = 1 / half_to_float(block.scale);
+  for (int i = 0; i < kGroupValues; ++i) {
+    block.codes[i] = static_cast<int>(std::min(255.0f, std::max(1.0f, values[i] * inverse + 128.5f)));
+  }
+}
+
+PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType stored, int outputs) {
+  const bool fast = machine.precision == Precision::kFast;
+  PackedPart part = {.outputs = outputs};
+  part.quantized = is_quantized(stored) ||
+                   (fast && source.tolerance == Tolerance::kEightBits && source.taps == 1);
+  if (part.quantized) {
+    part.dtype = is_quantized(stored) ? stored : DType::kQ8_0;
+    const int groups = divide_up(source.inputs, kGroupValues);
+    const int headers = is_k_quant(part.dtype) ? groups / 8 : 0;
+    const size_t width = machine.kernels.block_width;
+    part.panel_bytes = width * (groups * group_bytes(part.dtype) + headers * kSuperHeaderBytes);
+    part.panels = divide_up(outputs, width);
+    return part;
+  }
+  const bool narrow = fast && source.tolerance != Tolerance::kFloat;
+  part.format = narrow && machine.kernels.has_pairs ? Dense::kPairs
+                : narrow || stored == DType::kF16   ? Dense::kHalf
+                                                    : Dense::kFloat;
+  const size_t tap_bytes = part.format == Dense::kPairs  ? 4 * divide_up(source.inputs, 2)
+                           : part.format == Dense::kHalf ? 2 * source.inputs
+                                                         : 4 * source.inputs;
+  part.panel_bytes = tap_bytes * source.taps * machine.kernels.dense_width;
+  part.panels = divide_up(outputs, machine.kernels.dense_width);
+  return part;
+}
+
+void fill_part(const Machine& machine, const MatrixSource& source, std::span<const StoredRows> runs,
+               const PackedPart& part) {
+  const DTypeTraits& stored = traits(runs[0].dtype);
+  const int width = part.quantized ? machine.kernels.block_width : machine.kernels.dense_width;
+  const size_t count = static_cast<size_t>(source.taps) * source.inputs;
+  const size_t row_bytes = byte_size(stored.dtype, count);
+  const size_t padded = divide_up(count, kGroupValues) * kGroupValues;
+  std::vector<float> buffers(machine.pool.size() * padded);
+
+  machine.pool.run(part.panels, [&](int panel, int worker) {
+    float* values = &buffers[worker * padded];
+    for (int column = 0; column < std::min(width, part.outputs - panel * width); ++column) {
+      const StoredRows* run = runs.data();
+      int row = panel * width + column;
+      for (; row >= run->count; ++run) row -= run->count;
+      const std::byte* from = run->data + row * row_bytes;
+      std::byte* at = part.data + panel * part.panel_bytes;
+      Block block;
+      if (stored.block_values > 1) {
+        for (size_t offset = 0; offset < row_bytes; offset += stored.block_bytes) {
+          unpack_block(stored.dtype, from + offset, block);
+          at = pack_block(stored.dtype, block, at, column, width);
+        }
+        continue;
+      }
+      dequantize(stored.dtype, from, {values, count});
+      if (!part.quantized) {
+        pack_dense_row(part.format, values, source.taps, source.inputs, at, column, width);
+        continue;
+      }
+      for (size_t start = 0; start < count; start += kGroupValues) {
+        round_to_bytes(values + start, block);
+        at = pack_block(part.dtype, block, at, column, width);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+Matrix pack(const Machine& machine, const MatrixSource& source, Arena& arena) {
+  auto parts = std::make_shared<PackedParts>();
+  const std::span<const StoredRows> runs = source.parts;
+  for (size_t first = 0, last = 0; first < runs.size(); first = last) {
+    int outputs = 0;
+    for (; last < runs.size() && runs[last].dtype == runs[first].dtype; ++last) {
+      outputs += runs[last].count;
+    }
+    PackedPart part = plan_part(machine, source, runs[first].dtype, outputs);
+    part.data = arena.bytes(part.panels * part.panel_bytes);
+    fill_part(machine, source, runs.subspan(first, last - first), part);
+    parts->push_back(part);
+  }
+  return {source.outputs(), source.taps, source.inputs, parts};
+}
+
+}  // namespace omni::cpu

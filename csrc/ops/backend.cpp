@@ -1,0 +1,115 @@
+#include "ops/backend.h"
+
+#include "base/error.h"
+
+namespace omni {
+namespace {
+
+void expect_shape(const char* op, const char* name, Tensor x, int rows, int columns) {
+  OMNI_CHECK(x.rows == rows && x.columns == columns, op, ": ", name, " is ", x.rows, " x ",
+             x.columns, ", not ", rows, " x ", columns);
+}
+
+void expect_samples(const char* op, Tensor samples, int64_t count) {
+  OMNI_CHECK(samples.is_dense() && samples.size() == count && count > op::kStftSize / 2, op,
+             ": there are ", samples.size(), " samples, not ", count);
+}
+
+void expect_heads(const char* op, Tensor q, const CacheLayout& layout, int layer) {
+  OMNI_CHECK(layer >= 0 && layer < layout.layers, op, ": the cache has no layer ", layer);
+  OMNI_CHECK(q.columns % (layout.heads * layout.head_size) == 0, op, ": ", q.columns,
+             " query columns do not divide among ", layout.heads, " heads of ", layout.head_size);
+}
+
+void check(const op::Linear& op) {
+  expect_shape(op.kName, "the input", op.x, op.x.rows, op.weight->inputs);
+  const int rows = op.weight->taps == 1 && op.stride == 1 ? op.x.rows : op.y.rows;
+  expect_shape(op.kName, "the output", op.y, rows, op.weight->outputs);
+  if (op.residual) expect_shape(op.kName, "the residual", op.residual, rows, op.y.columns);
+}
+
+void check(const op::Normalize& op) {
+  expect_shape(op.kName, "the output", op.y, op.x.rows, op.x.columns);
+}
+
+void check(const op::Combine& op) {
+  expect_shape(op.kName, "the first input", op.x, op.y.rows, op.y.columns);
+  if (op.z) expect_shape(op.kName, "the second input", op.z, op.y.rows, op.y.columns);
+}
+
+void check(const op::Swiglu& op) {
+  expect_shape(op.kName, "the gate", op.gate, op.y.rows, op.y.columns);
+  expect_shape(op.kName, "the input", op.up, op.y.rows, op.y.columns);
+}
+
+void check(const op::Gather& op) {
+  expect_shape(op.kName, "the output", op.y, op.y.rows, op.table.columns);
+}
+
+void check(const op::Append& op) {
+  expect_heads(op.kName, op.q, op.layout, op.layer);
+  if (op.q) expect_shape(op.kName, "q", op.q, op.k.rows, op.q.columns);
+  expect_shape(op.kName, "k", op.k, op.k.rows, op.layout.heads * op.layout.head_size);
+  expect_shape(op.kName, "v", op.v, op.k.rows, op.k.columns);
+}
+
+void check(const op::Attend& op) {
+  expect_heads(op.kName, op.q, op.layout, op.layer);
+  expect_shape(op.kName, "the output", op.y, op.q.rows, op.q.columns);
+  OMNI_CHECK(op.q.rows % op.sequences == 0, op.kName, ": ", op.q.rows, " rows are not ",
+             op.sequences, " equal sequences");
+  const Tensor table = op.relative.table;
+  if (table) expect_shape(op.kName, "the distance table", table, table.rows, op.q.columns);
+}
+
+void check(const op::Move& op) {
+  OMNI_CHECK(op.turn == 0 || op.rope.frequencies, op.kName, ": keys without RoPE cannot turn");
+}
+
+void check(const op::SampleSpeech& op) {
+  OMNI_CHECK(op.logits.rows == 1 && op.logits.columns > SpeechDraws::kTopK, op.kName,
+             ": the logits are ", op.logits.rows, " x ", op.logits.columns);
+}
+
+void check(const op::HarmonicSource& op) {
+  expect_samples(op.kName, op.y, int64_t{op.pitch.rows} * op::kFrameSamples);
+}
+
+void check(const op::Stft& op) {
+  expect_shape(op.kName, "the output", op.y, op.y.rows, 2 * op::kStftBins);
+  expect_samples(op.kName, op.x, int64_t{op.y.rows - 1} * op::kStftHop);
+}
+
+void check(const op::InverseStft& op) {
+  expect_shape(op.kName, "the input", op.x, op.x.rows, 2 * op::kStftBins);
+  expect_samples(op.kName, op.y, int64_t{op.x.rows - 1} * op::kStftHop);
+}
+
+}  // namespace
+
+int MatrixSource::outputs() const {
+  int total = 0;
+  for (const StoredRows& part : parts) total += part.count;
+  return total;
+}
+
+void Stream::run(const Op& op) {
+  if (should_stop && (*should_stop)()) throw Interrupted();
+  std::visit([](const auto& each) { check(each); }, op);
+  issue(op);
+}
+
+Tensor Stream::upload_rows(std::span<const float> values, int columns) {
+  return {upload(values).data(), static_cast<int>(values.size() / columns), columns, columns};
+}
+
+std::vector<float> Stream::download(Tensor x) {
+  ScratchScope scope(*this);
+  const Tensor dense = x.is_dense() ? x : scratch(x.rows, x.columns);
+  if (!x.is_dense()) run(op::Combine{.y = dense, .x = x});
+  std::vector<float> values(x.size());
+  if (!values.empty()) read(values.data(), dense.data, values.size() * sizeof(float));
+  return values;
+}
+
+}  // namespace omni

@@ -1,0 +1,122 @@
+// What a device implements: memory, weights in its own layout, and a stream that runs ops.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/arena.h"
+#include "base/function_ref.h"
+#include "ops/op.h"
+
+namespace omni {
+
+enum class Precision { kExact, kFast };
+
+// The narrowest arithmetic that a product bears in `fast`. In `exact` all are float32.
+// Weights that are stored quantized always meet 8-bit activations in `fast`.
+enum class Tolerance { kFloat, kSixteenBits, kEightBits };
+
+// Rows of a weight in host memory, as a GGUF file stores them.
+struct StoredRows {
+  DType dtype;
+  const std::byte* data;
+  int count;
+};
+
+// Several parts make one product with their outputs side by side. A row is [taps, inputs].
+struct MatrixSource {
+  std::vector<StoredRows> parts;
+  int inputs = 0;
+  int taps = 1;
+  Tolerance tolerance = Tolerance::kSixteenBits;
+
+  int outputs() const;
+};
+
+// Thrown by Stream::run when the stream is told to stop.
+struct Interrupted {};
+
+class Stream;
+
+class Backend : public Allocator {
+ public:
+  // Such as "cpu (avx2, 4 threads)".
+  virtual std::string description() const = 0;
+  virtual size_t free_bytes() const = 0;
+  virtual DType cache_dtype() const = 0;
+
+  // `source` need not outlive the call.
+  virtual Matrix pack(const MatrixSource& source, Arena& arena) = 0;
+  virtual std::unique_ptr<Stream> open_stream() = 0;
+};
+
+// Ops run in order, perhaps later than they are issued. One thread at a time uses a stream.
+class Stream {
+ public:
+  explicit Stream(Backend& backend) : backend_(backend), scratch_(backend, 32 << 20) {}
+  virtual ~Stream() = default;
+
+  Backend& backend() const { return backend_; }
+  Arena& scratch() { return scratch_; }
+  Tensor scratch(int rows, int columns) { return scratch_.tensor(rows, columns); }
+
+  // Checks the op's shapes, once for all backends, and issues it.
+  void run(const Op& op);
+
+  // `host` may be reused as soon as this returns.
+  virtual void write(void* device, const void* host, size_t bytes) = 0;
+  // Waits for the ops before it.
+  virtual void read(void* host, const void* device, size_t bytes) = 0;
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void synchronize() {}
+  // How many dependent steps are worth issuing before a `read` asks whether they were needed.
+  virtual int steps_ahead() const { return 1; }
+
+  // Into scratch.
+  template <typename T>
+  std::span<T> upload(std::span<const T> values) {
+    const std::span<T> device = scratch_.array<T>(values.size());
+    write(device.data(), values.data(), values.size_bytes());
+    return device;
+  }
+  template <typename T>
+  std::span<T> upload(const std::vector<T>& values) {
+    return upload(std::span<const T>(values));
+  }
+  Tensor upload_rows(std::span<const float> values, int columns);
+  std::vector<float> download(Tensor x);
+
+  // Shows a network's intermediate result to `observer`, which may also overwrite it.
+  void tap(std::string_view name, Tensor x) {
+    if (observer) observer(name, x);
+  }
+
+  std::function<void(std::string_view, Tensor)> observer;
+  // Asked before each op, if set.
+  const std::function<bool()>* should_stop = nullptr;
+
+ protected:
+  virtual void issue(const Op& op) = 0;
+
+ private:
+  Backend& backend_;
+  Arena scratch_;
+};
+
+// Releases the scratch that was taken during its life.
+class ScratchScope {
+ public:
+  explicit ScratchScope(Stream& stream) : arena_(stream.scratch()), mark_(arena_.mark()) {}
+  ScratchScope(const ScratchScope&) = delete;
+  ~ScratchScope() { arena_.rewind(mark_); }
+
+ private:
+  Arena& arena_;
+  Arena::Mark mark_;
+};
+
+}  // namespace omni
