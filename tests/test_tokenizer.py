@@ -5,13 +5,16 @@ import json
 import random
 import time
 import unicodedata
+from pathlib import Path
 
 import kit
 import pytest
 
+from omni_cpp import convert
 from omni_cpp._native import text as native
 from omni_cpp.errors import ModelError
 
+TINY = Path(convert.__file__).parent / "profiles/tokenizer-tiny"
 FRAGMENTS = [
     *" \t\n\r\x0b\x1c\x85\xa0\u2028\u3000'sStTdDmM\u017f019\u00b2\u0663\u2167.,!<>|\x00\x04\x7f",
     *"\u00e9e\u0301\u0323\u0338\u212b\u4f60\u597d\u1112\u1161\u11ab\u0928\u094d\U0001f600\U000e0041",
@@ -67,7 +70,7 @@ def assert_cases(tokenizer, cases):
 
 
 def test_tiny_goldens():
-    assert_cases(load(kit.whole_kit() / "profiles/tokenizer-tiny"), kit.golden("tokenizer-cases"))
+    assert_cases(load(TINY), kit.golden("tokenizer-cases"))
 
 
 def test_official_goldens():
@@ -79,8 +82,6 @@ def test_official_goldens():
 @pytest.mark.trained
 def test_smollm_equals_tokenizers():
     tokenizers = pytest.importorskip("tokenizers")
-    from pathlib import Path
-
     from huggingface_hub import hf_hub_download
 
     for name in ["vocab.json", "merges.txt", "tokenizer_config.json", "tokenizer.json"]:
@@ -95,8 +96,7 @@ def test_smollm_equals_tokenizers():
 @pytest.mark.trained
 def test_qwen2_equals_tokenizers():
     tokenizers = pytest.importorskip("tokenizers")
-    path = kit.whole_kit() / "profiles/tokenizer-tiny/tokenizer.json"
-    theirs = tokenizers.Tokenizer.from_file(str(path))
+    theirs = tokenizers.Tokenizer.from_file(str(TINY / "tokenizer.json"))
     for text in random_texts(5000):
         normal = theirs.normalizer.normalize_str(text)
         want = [normal[a:b] for _, (a, b) in theirs.pre_tokenizer.pre_tokenize_str(normal)]
