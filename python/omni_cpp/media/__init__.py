@@ -1,0 +1,8 @@
+"""Pictures, sound and video as people have them, turned into upright RGB and mono PCM."""
+
+from omni_cpp.media.audio import Audio
+from omni_cpp.media.image import Image
+from omni_cpp.media.video import Video
+from omni_cpp.media.wav import write_wav
+
+__all__ = ["Audio", "Image", "Video", "write_wav"]

@@ -1,0 +1,29 @@
+"""How much input is too much. docs/media.md lists these."""
+
+from omni_cpp.errors import MediaError
+
+MAX_PICTURE_PIXELS = 1 << 28
+MAX_FRAME_PIXELS = 1 << 26
+MAX_PICTURE_BYTES = 2 << 30
+MAX_RECORDING_BYTES = 256 << 30
+MAX_HOURS = 6
+MIN_RATE = 1_000
+MAX_RATE = 768_000
+MAX_CHANNELS = 64
+MAX_FPS = 60
+MAX_STACK_FRAMES = 32
+
+
+def check_pixels(width: int, height: int, limit: int) -> None:
+    if width * height > limit:
+        raise MediaError(f"{width} x {height} pixels is over the limit of {limit:,}; scale it down")
+
+
+def check_duration(seconds: float) -> None:
+    if seconds > MAX_HOURS * 3600:
+        raise MediaError(f"it lasts longer than the limit of {MAX_HOURS} hours; cut it into parts")
+
+
+def check_rate(rate: float) -> None:
+    if not MIN_RATE <= rate <= MAX_RATE:
+        raise MediaError(f"a sample rate of {rate} Hz is outside {MIN_RATE:,} to {MAX_RATE:,} Hz")

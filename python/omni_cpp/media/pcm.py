@@ -1,0 +1,95 @@
+"""Samples of any type, channel count and rate, as float32 mono at 16 kHz."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_cpp.errors import MediaError
+from omni_cpp.media import limits
+
+if TYPE_CHECKING:
+    import av
+
+Samples = NDArray[np.float32]
+
+RATE = 16_000
+NO_SAMPLES: Samples = np.zeros(0, np.float32)
+
+
+def to_mono(channels: NDArray[Any]) -> Samples:
+    """Averages `[channels, samples]`. Integers are scaled by the range of their type."""
+    kind = channels.dtype.kind
+    if kind not in "iuf":
+        raise MediaError(f"its samples are {channels.dtype}; pass floats or 16-bit integers")
+    with np.errstate(over="ignore", invalid="ignore"):
+        mono: Samples = channels[0].astype(np.float32)
+        for channel in channels[1:]:
+            mono += channel
+    mono /= len(channels)
+    if kind != "f":
+        mono /= np.float32(2.0 ** (8 * channels.dtype.itemsize - 1))
+    if kind == "u":
+        mono -= 1
+    if not np.isfinite(mono).all():
+        raise MediaError("it has NaN or infinite samples; replace them with zeros")
+    return mono
+
+
+def frame_to_mono(frame: av.AudioFrame) -> Samples:
+    # Not av's downmix, which weights channels by position and gains 1.41 on stereo.
+    values: NDArray[Any]
+    if frame.format.name == "s64":  # the one type that av does not convert
+        values = np.frombuffer(
+            bytes(frame.planes[0]), np.int64, frame.samples * frame.layout.nb_channels
+        )
+    else:
+        values = frame.to_ndarray()
+    if not frame.format.is_planar:
+        values = values.reshape(frame.samples, -1).T
+    return to_mono(values)
+
+
+def with_length(samples: Samples, count: int) -> Samples:
+    """Cut, or extended with zeros."""
+    return samples[:count] if len(samples) >= count else np.pad(samples, (0, count - len(samples)))
+
+
+class Resampler:
+    """A stream at `rate` in, and the same length of time at 16 kHz out."""
+
+    def __init__(self, rate: int) -> None:
+        limits.check_rate(rate)
+        self.rate = rate
+        self._taken = 0
+        self._given = 0
+        self._filter = None
+        if rate != RATE:
+            import av
+
+            self._filter = av.AudioResampler("flt", "mono", RATE)
+
+    def push(self, samples: Samples) -> Samples:
+        if self._filter is None or len(samples) == 0:
+            return samples
+        import av
+
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.sample_rate = self.rate
+        self._taken += len(samples)
+        resampled = self._join(self._filter.resample(frame))
+        self._given += len(resampled)
+        return resampled
+
+    def finish(self) -> Samples:
+        if self._filter is None:
+            return NO_SAMPLES
+        # The filter gives nothing back for an input shorter than itself.
+        owed = -(-self._taken * RATE // self.rate) - self._given
+        return with_length(self._join(self._filter.resample(None)), max(owed, 0))
+
+    @staticmethod
+    def _join(frames: list[av.AudioFrame]) -> Samples:
+        return np.concatenate([NO_SAMPLES, *(frame.to_ndarray()[0] for frame in frames)])
