@@ -1,10 +1,14 @@
-"""Prints csrc/text/unicode_tables.inc from the Unicode data of the Python that runs it."""
+"""Prints csrc/text/unicode_tables.inc from the Unicode data of the Python that runs it.
+
+Use Python 3.14: its Unicode 16 is what the patterns of Hugging Face's `tokenizers` follow.
+"""
 
 import textwrap
 import unicodedata
 from collections.abc import Callable, Iterator
 
 CODE_POINTS = range(0x110000)
+HANGUL_SYLLABLES = range(0xAC00, 0xD7A4)  # these compose by arithmetic
 
 
 def char_class(char: str) -> str:
@@ -28,7 +32,7 @@ def canonical_mappings() -> Iterator[tuple[int, int, int]]:
     """Each character with the one or two that it decomposes into; a missing second is 0."""
     for code in CODE_POINTS:
         mapping = unicodedata.decomposition(chr(code))
-        if mapping and not mapping.startswith("<"):
+        if mapping and not mapping.startswith("<") and code not in HANGUL_SYLLABLES:
             first, second, *_ = (*(int(part, 16) for part in mapping.split()), 0)
             yield code, first, second
 
