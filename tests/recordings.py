@@ -61,12 +61,10 @@ def add_sound(container, codec, rate, spans):
     return packets()
 
 
-def add_pictures(container, codec, fps, times, display=None, pixel_aspect=None):
+def add_pictures(container, codec, fps, times, pixel_aspect=None):
     """Picture i is `numbered_picture(i)` and has timestamp `times[i] / fps`."""
     options = {"g": "50", "threads": "1"} | ({"preset": "veryfast"} if codec == "libx264" else {})
     track = container.add_stream(codec, fps, options, width=WIDTH, height=HEIGHT)
-    if display:
-        track.set_display_rotation(**display)
     if pixel_aspect:
         track.codec_context.sample_aspect_ratio = pixel_aspect
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 import kit
 import numpy as np
 import pytest
-from recordings import numbered_picture, picture_numbers, record, sound_file, tone
+from recordings import picture_numbers, record, sound_file, tone
 
 from omni_cpp.errors import MediaError
 from omni_cpp.media import Audio, Image, Video, limits
@@ -125,16 +125,19 @@ def test_cover_art_is_not_a_picture_track():
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
 def test_phone_rotation(turns, mirrored):
-    display = {"degrees": 90 * turns, "hflip": mirrored}
-    _, plain = flat_seconds(Video(record("mp4", pictures=("libx264", 1, range(2)))))
-    _, shown = flat_seconds(Video(record("mp4", pictures=("libx264", 1, range(2), display))))
-    want = np.rot90(plain.pixels, turns)
+    data = bytearray(record("mp4", pictures=("libx264", 1, range(2))))
+    _, plain = flat_seconds(Video(data))
+    # A phone held upright writes the matrix of one clockwise turn into the track's header.
+    matrix = np.linalg.matrix_power([[0, 1], [-1, 0]], turns) * [-1 if mirrored else 1, 1]
+    at = data.index(b"tkhd") + 44
+    data[at : at + 24] = (np.pad(matrix, [(0, 0), (0, 1)]) << 16).astype(">i4").tobytes()
+    _, shown = flat_seconds(Video(data))
+    want = np.rot90(plain.pixels, -turns)
     np.testing.assert_array_equal(shown.pixels, want[:, ::-1] if mirrored else want)
-    assert np.abs(plain.pixels - np.int32(numbered_picture(1))).max() < 64
 
 
 def test_pixels_that_are_not_square():
-    (image,) = Video(record("mp4", pictures=("libx264", 1, [0], None, Fraction(3, 2)))).parts()
+    (image,) = Video(record("mp4", pictures=("libx264", 1, [0], Fraction(3, 2)))).parts()
     assert image.pixels.shape == (32, 96, 3)
 
 

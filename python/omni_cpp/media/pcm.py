@@ -40,6 +40,11 @@ def to_mono(channels: NDArray[Any]) -> Samples:
 
 def frame_to_mono(frame: av.AudioFrame) -> Samples:
     # Not av's downmix, which weights channels by position and gains 1.41 on stereo.
+    if frame.format.is_planar and frame.layout.nb_channels >= 8:
+        import av
+
+        # Older versions of av read past the end of a list of eight or more planes.
+        (frame,) = av.AudioResampler(frame.format.packed).resample(frame)
     values: NDArray[Any]
     if frame.format.name == "s64":  # the one type that av does not convert
         values = np.frombuffer(
