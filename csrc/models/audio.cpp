@@ -1,0 +1,96 @@
+#include "models/audio.h"
+
+#include <algorithm>
+
+#include "media/mel.h"
+#include "models/defaults.h"
+
+namespace omni {
+namespace {
+
+constexpr float kEpsilon = 1e-5f;
+constexpr int kRowsPerSecond = 50;
+constexpr Activation kGelu = {Activation::kGelu};
+
+}  // namespace
+
+AudioEncoder::AudioEncoder(const nn::Weights& weights) {
+  const GgufFile& file = weights.file;
+  const int width = file.count("d_model");
+  const double seconds = file.real("omni.chunk_seconds").value_or(defaults::kChunkSeconds);
+  if (!(seconds >= 0.1 && seconds <= 30)) file.reject("its chunk length is ", seconds, " s");
+  if (file.count("audio_pool_step") != kPooledRows) file.reject("its pooling step is not ", kPooledRows);
+  chunk_rows_ = static_cast<int>(seconds * kRowsPerSecond);
+
+  file.tensor("encoder.conv1.weight", {width, kMelBins, 3});
+  file.tensor("encoder.conv2.weight", {width, width, 3});
+  first_convolution_ = weights.with(Tolerance::kFloat).convolution("encoder.conv1", kMelBins);
+  second_convolution_ = weights.with(Tolerance::kSixteenBits).convolution("encoder.conv2", width);
+  positions_ = weights.table("encoder.positional_embedding", kPieceSamples / kInputRate * kRowsPerSecond, width);
+  layout_ = weights.cache_layout(file.count("encoder_layers"), file.count("encoder_attention_heads"), width);
+  for (int index = 0; index < layout_.layers; ++index) {
+    const std::string name = join_text("encoder.blocks.", index, ".");
+    const nn::Linear up = weights.linear(name + "mlp.0", width);
+    layers_.push_back(
+        {.attention_norm = weights.layer_norm(name + "attn_ln", width, kEpsilon),
+         .mlp_norm = weights.layer_norm(name + "mlp_ln", width, kEpsilon),
+         .qkv = weights.fused({{name + "attn.query", width}, {name + "attn.key", width}, {name + "attn.value", width}}, width),
+         .attention_out = weights.linear(name + "attn.out", width, width),
+         .up = up,
+         .down = weights.linear(name + "mlp.2", up.outputs(), width),
+         .activation = kGelu});
+  }
+  output_norm_ = weights.layer_norm("encoder.ln_post", width, kEpsilon);
+  first_projection_ = weights.linear("audio_projector.linear1", width);
+  second_projection_ = weights.linear("audio_projector.linear2", first_projection_.outputs());
+}
+
+Tensor AudioEncoder::encode_piece(Stream& s, std::vector<float> mel, int padded_frames, bool chunk_mask) const {
+  const int frames = mel.size() / kMelBins, own_rows = (frames + 1) / 2;
+  const auto chunk_end = [&](int row) { return chunk_mask ? (row / chunk_rows_ + 1) * chunk_rows_ : max_rows(); };
+  // The reference limits keys by the count of frames where it meant that of rows, so a short piece
+  // also attends to some of its padding.
+  const int count = std::min({(padded_frames + 1) / 2, frames, chunk_end(own_rows - 1)});
+  mel.resize(std::min(padded_frames, 2 * count + 2) * kMelBins);
+
+  CacheLayout layout = layout_;
+  layout.layers = 1;  // each layer's in turn
+  std::vector<CacheRow> rows = nn::KvCache(s.scratch(), layout, count).block_rows(0, count);
+  for (CacheRow& row : rows) row.visible = std::min(count, chunk_end(row.index));
+  const Tensor x = stem(s, s.upload_rows(mel, kMelBins)).first_rows(count);
+  return encode(s, x, layout, rows).first_rows(own_rows / kPooledRows);
+}
+
+Tensor AudioEncoder::encode_chunk(Stream& s, Tensor mel, int skip, int count,
+                                  const nn::KvCache& cache, int position) const {
+  return encode(s, stem(s, mel).slice_rows(skip, count), cache.layout, cache.block_rows(position, count));
+}
+
+Tensor AudioEncoder::stem(Stream& s, Tensor mel) const {
+  const Tensor x = first_convolution_(s, mel, {.padding = 1, .after = kGelu});
+  return second_convolution_(s, x, {.stride = 2, .padding = 1, .after = kGelu});
+}
+
+Tensor AudioEncoder::encode(Stream& s, Tensor x, const CacheLayout& layout,
+                            const std::vector<CacheRow>& rows) const {
+  s.run(op::Combine{x, x, positions_.slice_rows(rows[0].index, x.rows)});
+  s.tap("audio.stem", x);
+  const CacheRow* table = s.upload(rows).data();
+  for (int index = 0; index < layout_.layers; ++index) {
+    layers_[index].forward(s, x, {layout, index % layout.layers, table});
+    if (index == 0) s.tap("audio.layer0", x);
+  }
+  s.run(op::Normalize{x, x, output_norm_});
+  s.tap("audio.encoder", x);
+
+  // The mean commutes with the last linear layer, which then has a fifth of the rows.
+  const Tensor wide = first_projection_(s, x, {.after = nn::kRelu});
+  const Tensor pooled = wide.every(kPooledRows, 0);
+  constexpr float kShare = 1.0f / kPooledRows;
+  for (int row = 1; row < kPooledRows; ++row) {
+    s.run(op::Combine{pooled, pooled, wide.every(kPooledRows, row), row == 1 ? kShare : 1, kShare});
+  }
+  return second_projection_(s, pooled);
+}
+
+}  // namespace omni

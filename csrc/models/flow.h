@@ -1,0 +1,92 @@
+// Speech tokens to mel frames, in a voice: the conformer, then flow matching.
+#pragma once
+
+#include "models/conformer.h"
+#include "models/dit.h"
+
+namespace omni {
+
+// What conditions the flow on a speaker.
+struct VoicePrompt {
+  std::vector<int32_t> tokens;
+  std::vector<float> mel;        // [2 * tokens, 80]
+  std::vector<float> embedding;  // empty stands for zeros
+};
+
+class Flow {
+ public:
+  static constexpr int32_t kSilence = 4218;
+  static constexpr int kWindowTokens = 28;
+  static constexpr int kMaxSteps = 50;
+  static constexpr int kMaxPromptTokens = 500;
+
+  struct State {
+    Conformer::State encoder;
+    Dit::State estimator;
+    // The estimator's cache rows in the reference's order. Attention ignores order, so only the
+    // choice of rows to drop reads this.
+    std::vector<int32_t> order;
+
+    std::vector<std::span<std::byte>> memory() const;
+    // `other` must have been made with the same sizes.
+    void assign(Stream& s, const State& other);
+  };
+
+  // A voice at a number of steps: constants, and the state in which each of its turns starts.
+  struct Voice {
+    explicit Voice(Backend& backend) : arena(backend) {}
+
+    Arena arena;
+    int prompt_tokens = 0;
+    std::vector<float> times;  // steps + 1
+    Tensor modulations, speaker;
+    Conformer::Distances distances;
+    State start;
+
+    int steps() const { return times.size() - 1; }
+  };
+
+  Flow(const nn::Weights& encoder, const nn::Weights& estimator, const nn::Weights& extra);
+
+  int code_count() const { return encoder_.code_count(); }
+  int mel_bins() const { return encoder_.output_width(); }
+  void check(const VoicePrompt& prompt, int steps) const;
+  void check(std::span<const int32_t> tokens) const;
+
+  size_t state_bytes(int prompt_tokens, int steps) const;
+  State make_state(Arena& arena, int prompt_tokens, int steps) const;
+
+  std::shared_ptr<const Voice> prepare(Stream& s, const VoicePrompt& prompt, int steps) const;
+  // From the makers' prompt_cache.gguf.
+  std::shared_ptr<const Voice> prepare(Stream& s, const GgufFile& cache) const;
+  static int cached_steps(const GgufFile& cache) { return cache.count("mtmd.prompt_cache.n_timesteps"); }
+  static int cached_tokens(const GgufFile& cache);
+
+  // One window of a turn.
+  Tensor window(Stream& s, const Voice& voice, State& state, const std::vector<int32_t>& tokens,
+                bool final, uint32_t seed) const;
+  // A whole utterance at once.
+  Tensor utterance(Stream& s, const VoicePrompt& prompt, int steps,
+                   const std::vector<int32_t>& tokens, uint32_t seed) const;
+
+  const Dit& estimator() const { return estimator_; }
+
+ private:
+  // Everything but the start state.
+  std::shared_ptr<Voice> make_voice(Stream& s, std::vector<float> embedding, int prompt_tokens,
+                                    int steps, int window, int capacity) const;
+  // Likewise, with a start state that has heard nothing.
+  std::shared_ptr<Voice> make_streaming_voice(Stream& s, const std::vector<float>& embedding,
+                                              int prompt_tokens, int steps, int window) const;
+  // `prompt_mel` conditions the first frames. `noise` is on the host.
+  Tensor solve(Stream& s, const Voice& voice, const State& state, Tensor mu,
+               std::span<const float> prompt_mel, std::span<const float> noise) const;
+  void admit(Stream& s, State& state, int frames, int prompt_frames) const;
+
+  Conformer encoder_;
+  Dit estimator_;
+  nn::Linear speaker_;
+  float guidance_;
+};
+
+}  // namespace omni

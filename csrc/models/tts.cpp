@@ -1,0 +1,118 @@
+#include "models/tts.h"
+
+#include <algorithm>
+
+#include "models/defaults.h"
+
+namespace omni {
+
+SpeechAttention parse_speech_attention(std::string_view name, Fault fault) {
+  if (name == "full_attention") return SpeechAttention::kFull;
+  if (name == "sliding_window") return SpeechAttention::kSlidingWindow;
+  if (name == "sliding_recompute") return SpeechAttention::kSlidingRecompute;
+  if (name == "reindex") return SpeechAttention::kReindex;
+  fail(fault, "unknown speech attention '", name,
+       "'; use full_attention, sliding_window, sliding_recompute or reindex");
+}
+
+SpeechDecoder::SpeechDecoder(const nn::Weights& weights)
+    : stack_(weights.with(Tolerance::kEightBits)),
+      file_(weights.file),
+      text_embeddings_(file_.tensor("emb_text.weight", {-1, stack_.width()})),
+      codes_(weights.table("emb_code.0.weight", -1, stack_.width())),
+      audio_bos_(file_.integer("omni.audio_bos_row").value_or(defaults::kAudioBosRow)),
+      text_eos_(file_.integer("omni.text_eos_row").value_or(defaults::kTextEosRow)),
+      capacity_(file_.count("llama.context_length")),
+      attention_(parse_speech_attention(file_.text("omni.attention_type").value_or(defaults::kAttentionType), Fault::kModel)),
+      attention_window_(file_.integer("omni.attention_window") ? file_.count("omni.attention_window")
+                                                               : defaults::kAttentionWindow) {
+  const size_t width = stack_.width(), count = codes_.rows;
+  const StoredTensor& first = file_.tensor("projector_semantic.linear1.weight", {stack_.width(), -1});
+  first_projection_ = weights.linear("projector_semantic.linear1", first.shape[1]);
+  second_projection_ = weights.linear("projector_semantic.linear2", width, width);
+
+  // Alone among the matrices, the head is stored with its outputs running fastest.
+  const std::vector<float> stored = file_.tensor("head_code.0.weight", {stack_.width(), codes_.rows}).values();
+  std::vector<float> head(stored.size());
+  for (size_t i = 0; i < head.size(); ++i) head[i] = stored[i % width * count + i / width];
+  head_ = weights.with(Tolerance::kEightBits).from_values(head, width);
+}
+
+SpeechDecoder::State SpeechDecoder::make_state(Arena& arena) const {
+  return {.cache = {arena, stack_.cache_layout(), capacity_ + SpeechDraws::kBurst},
+          .logits = arena.tensor(1, codes_.rows),
+          .draws = arena.array<SpeechDraws>(1).data(),
+          .row = arena.array<CacheRow>(1).data()};
+}
+
+Tensor SpeechDecoder::condition(Stream& s, std::span<const int32_t> ids, Tensor hidden, bool text_eos) const {
+  std::vector<int64_t> rows(ids.begin(), ids.end());
+  if (text_eos) rows.push_back(text_eos_);
+  rows.push_back(audio_bos_);
+  const size_t width = stack_.width();
+  std::vector<float> values(rows.size() * width);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i] < 0 || rows[i] >= text_embeddings_.shape[0]) {
+      file_.reject("speech needs row ", rows[i], " of emb_text, which has ", text_embeddings_.shape[0]);
+    }
+    text_embeddings_.read_row(rows[i], {&values[i * width], width});
+  }
+  const Tensor x = s.upload_rows(values, width);
+  s.tap("tts.hidden", hidden);
+  const Tensor projected = second_projection_(s, first_projection_(s, hidden, {.after = nn::kRelu}));
+  const Tensor pairs = x.first_rows(ids.size());
+  s.run(op::Combine{pairs, pairs, nn::normalize(s, projected, {Norm::kUnitLength, 1e-12f})});
+  s.tap("tts.condition", x);
+  return x;
+}
+
+void SpeechDecoder::step(Stream& s, State& state, Tensor x, const CacheRow* rows) const {
+  head_(s, stack_.forward(s, x, rows, 1), {.y = state.logits});
+}
+
+void SpeechDecoder::feed(Stream& s, State& state, Tensor rows) const {
+  Progress& progress = state.progress;
+  const Tensor x = s.scratch(rows.rows + progress.has_unfed, rows.columns);
+  if (progress.has_unfed) nn::copy(s, x.first_rows(1), codes_.slice_rows(progress.draws.next, 1));
+  nn::copy(s, x.last_rows(rows.rows), rows);
+  std::vector<CacheRow> table = state.cache.causal_rows(progress.length, x.rows);
+  for (CacheRow& row : table) row.position += progress.position - progress.length;
+  step(s, state, x, s.upload(table).data());
+  progress.length += x.rows;
+  progress.position += x.rows;
+  progress.has_logits = true;
+  progress.has_unfed = false;
+}
+
+std::vector<int32_t> SpeechDecoder::draw(Stream& s, State& state, int count) const {
+  Progress& progress = state.progress;
+  SpeechDraws& draws = progress.draws;
+  const int first_draw = draws.draw;
+  draws.count = 0;
+  // The sampler moves the row on after each draw, so the host need not wait for any token.
+  CacheRow row = state.cache.causal_rows(progress.length - progress.has_logits, count + 1)[0];
+  row.position += progress.position - progress.length;
+  s.write(state.draws, &draws, sizeof draws);
+  s.write(state.row, &row, sizeof row);
+
+  for (int issued = 0; issued < count && !draws.ended;) {
+    if (issued > 0 || !progress.has_logits) {
+      ScratchScope scope(s);
+      const Tensor x = s.scratch(1, codes_.columns);
+      s.run(op::Gather{x, codes_, &state.draws->next});
+      step(s, state, x, state.row);
+    }
+    s.tap("tts.logits", state.logits);
+    s.run(op::SampleSpeech{state.logits, state.draws, state.row});
+    if (++issued % s.steps_ahead() == 0 || issued == count) s.read(&draws, state.draws, sizeof draws);
+  }
+
+  const int fed = draws.draw - first_draw - progress.has_logits;
+  progress.length += fed;
+  progress.position += fed;
+  progress.has_logits = false;
+  progress.has_unfed = !draws.ended;
+  return {draws.tokens, draws.tokens + draws.count};
+}
+
+}  // namespace omni

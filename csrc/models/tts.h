@@ -1,0 +1,70 @@
+// The TTS decoder: text tokens and their hidden states in, speech tokens out.
+#pragma once
+
+#include "nn/cache.h"
+#include "nn/transformer.h"
+
+namespace omni {
+
+// What a streamed reply's earlier groups leave in the cache.
+enum class SpeechAttention { kFull, kSlidingWindow, kSlidingRecompute, kReindex };
+SpeechAttention parse_speech_attention(std::string_view name, Fault fault = Fault::kUsage);
+
+class SpeechDecoder {
+ public:
+  // How far a turn has come.
+  struct Progress {
+    int length = 0;
+    int position = 0;         // of the next row
+    bool has_logits = false;  // otherwise the last token drawn is still to be fed, if any
+    bool has_unfed = false;
+    SpeechDraws draws;
+  };
+
+  struct State {
+    nn::KvCache cache;
+    Tensor logits;
+    SpeechDraws* draws;  // the sampler's copies, in the backend's memory
+    CacheRow* row;
+    Progress progress;
+  };
+
+  // The file must stay open: text embeddings are looked up in it, on the host.
+  explicit SpeechDecoder(const nn::Weights& weights);
+
+  int input_width() const { return first_projection_.weight.inputs; }
+  int code_count() const { return codes_.rows - 1; }  // without the end token
+  int capacity() const { return capacity_; }
+  SpeechAttention attention() const { return attention_; }
+  int attention_window() const { return attention_window_; }
+  const Rope& rope() const { return stack_.rope(); }
+
+  size_t state_bytes() const { return stack_.cache_layout().bytes(capacity_ + SpeechDraws::kBurst); }
+  State make_state(Arena& arena) const;
+
+  // A call's rows: the pairs, `text_eos` if asked for, and `audio_bos`. hidden: [ids, input_width].
+  Tensor condition(Stream& s, std::span<const int32_t> ids, Tensor hidden, bool text_eos) const;
+  Tensor embed_codes(Stream& s, const std::vector<int32_t>& tokens) const {
+    return nn::gather(s, codes_, tokens);
+  }
+
+  // Feeds any unfed token and then `rows`, and makes the logits of the next draw.
+  void feed(Stream& s, State& state, Tensor rows) const;
+  // Up to `count` tokens, at most SpeechDraws::kBurst; fewer if the end token comes.
+  std::vector<int32_t> draw(Stream& s, State& state, int count) const;
+
+ private:
+  void step(Stream& s, State& state, Tensor x, const CacheRow* rows) const;
+
+  nn::Transformer stack_;
+  const GgufFile& file_;
+  const StoredTensor& text_embeddings_;
+  Tensor codes_;
+  nn::Linear first_projection_, second_projection_, head_;
+  int64_t audio_bos_, text_eos_;
+  int capacity_;
+  SpeechAttention attention_;
+  int attention_window_;
+};
+
+}  // namespace omni

@@ -1,0 +1,148 @@
+#include "models/vision.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "models/defaults.h"
+#include "nn/cache.h"
+
+namespace omni {
+namespace {
+
+constexpr float kResamplerEpsilon = 1e-6f;
+constexpr int kResamplerHeadSize = 128;
+
+// [count, width]: for each coordinate its sines, then its cosines.
+std::vector<float> coordinate_table(int count, int width) {
+  std::vector<float> table(static_cast<size_t>(count) * width);
+  for (int i = 0; i < width / 2; ++i) {
+    const double frequency = std::pow(10000.0, -2.0 * i / width);
+    for (size_t row = 0; row < static_cast<size_t>(count); ++row) {
+      table[row * width + i] = std::sin(row * frequency);
+      table[row * width + width / 2 + i] = std::cos(row * frequency);
+    }
+  }
+  return table;
+}
+
+template <typename Function>
+std::vector<int32_t> for_each_patch(Size grid, const Function& function) {
+  std::vector<int32_t> results;
+  for (int row = 0; row < grid.height; ++row) {
+    for (int column = 0; column < grid.width; ++column) results.push_back(function(row, column));
+  }
+  return results;
+}
+
+}  // namespace
+
+VisionEncoder::VisionEncoder(const nn::Weights& weights) {
+  const GgufFile& file = weights.file;
+  rule_ = {file.count("clip.vision.image_size"), file.count("clip.vision.patch_size"),
+           static_cast<int>(file.integer("omni.max_slices").value_or(defaults::kMaxSlices))};
+  image_ids_ = file.integer("omni.image_ids").value_or(defaults::kImageIds);
+  load_tower(weights);
+  load_resampler(weights);
+}
+
+void VisionEncoder::load_tower(const nn::Weights& weights) {
+  const GgufFile& file = weights.file;
+  const int width = file.count("clip.vision.embedding_length");
+  const float epsilon = file.real("clip.vision.attention.layer_norm_epsilon").value_or(1e-6);
+  const StoredTensor& patch = file.tensor("v.patch_embd.weight", {width, 3, rule_.patch, rule_.patch});
+  patch_embedding_ = weights.with(Tolerance::kFloat).from_values(patch.values(), patch.size() / width);
+  patch_embedding_.bias = weights.vector("v.patch_embd.bias", width);
+  positions_ = weights.table("v.position_embd.weight", -1, width);
+  buckets_ = static_cast<int>(std::sqrt(positions_.rows));
+  tower_layout_ = weights.cache_layout(1, file.count("clip.vision.attention.head_count"), width);
+
+  for (int index = 0; index < file.count("clip.vision.block_count"); ++index) {
+    const std::string name = join_text("v.blk.", index, ".");
+    // The makers' converter calls the widening layer "down"; later ones may not.
+    const bool swapped = file.tensor(name + "ffn_down.weight", {-1, -1}).shape[1] == width;
+    const nn::Linear up = weights.linear(name + (swapped ? "ffn_down" : "ffn_up"), width);
+    layers_.push_back(
+        {.attention_norm = weights.layer_norm(name + "ln1", width, epsilon),
+         .mlp_norm = weights.layer_norm(name + "ln2", width, epsilon),
+         .qkv = weights.fused({{name + "attn_q", width}, {name + "attn_k", width}, {name + "attn_v", width}}, width),
+         .attention_out = weights.linear(name + "attn_out", width, width),
+         .up = up,
+         .down = weights.linear(name + (swapped ? "ffn_up" : "ffn_down"), up.outputs(), width),
+         .activation = {Activation::kGeluTanh}});
+  }
+  tower_norm_ = weights.layer_norm("v.post_ln", width, epsilon);
+}
+
+void VisionEncoder::load_resampler(const nn::Weights& weights) {
+  const StoredTensor& query = weights.file.tensor("resampler.query", {-1, -1});
+  const int width = query.shape[1];
+  resampler_layout_ = weights.cache_layout(1, width / kResamplerHeadSize, width);
+  widen_ = weights.linear("resampler.kv", positions_.columns, width);
+  widen_norm_ = weights.layer_norm("resampler.ln_kv", width, kResamplerEpsilon);
+  keys_ = weights.linear("resampler.attn.k", width, width);
+  values_ = weights.linear("resampler.attn.v", width, width);
+  attention_out_ = weights.linear("resampler.attn.out", width, width);
+  output_norm_ = weights.layer_norm("resampler.ln_post", width, kResamplerEpsilon);
+  projection_ = weights.linear("resampler.proj", width, width);
+  coordinates_ = weights.keep(coordinate_table(buckets_, width / 2), width / 2);
+
+  // The queries are constants, so the weights that make them are not kept.
+  Stream& s = weights.stream;
+  ScratchScope scope(s);
+  Arena passing(s.backend());
+  const nn::Weights once(weights.file, s, passing, Tolerance::kFloat);
+  const Tensor normalized = nn::normalize(s, s.upload_rows(query.values(), width),
+                                          once.layer_norm("resampler.ln_q", width, kResamplerEpsilon));
+  const nn::Linear project = once.linear("resampler.attn.q", width, width);
+  queries_ = weights.keep(project(s, normalized));
+  s.synchronize();
+}
+
+Tensor VisionEncoder::encode(Stream& s, Tensor patches, Size grid) const {
+  return resample(s, tower(s, patches, grid), grid);
+}
+
+Tensor VisionEncoder::tower(Stream& s, Tensor patches, Size grid) const {
+  const Tensor x = patch_embedding_(s, patches);
+  nn::add_gathered(s, x, positions_, for_each_patch(grid, [&](int row, int column) {
+                     return buckets_ * position_bucket(row, grid.height, buckets_) +
+                            position_bucket(column, grid.width, buckets_);
+                   }));
+  s.tap("vision.patches", x);
+
+  const nn::KvCache cache(s.scratch(), tower_layout_, x.rows);  // each layer's in turn
+  const nn::AttentionPlace place = {cache.layout, 0, s.upload(cache.block_rows(0, x.rows)).data()};
+  for (const nn::EncoderLayer& layer : layers_) {
+    layer.forward(s, x, place);
+    if (&layer == layers_.data()) s.tap("vision.layer0", x);
+  }
+  s.run(op::Normalize{x, x, tower_norm_});
+  s.tap("vision.tower", x);
+  return x;
+}
+
+Tensor VisionEncoder::resample(Stream& s, Tensor x, Size grid) const {
+  const Tensor memory = widen_(s, x);
+  s.run(op::Normalize{memory, memory, widen_norm_});
+  s.tap("vision.kv", memory);
+  const Tensor values = values_(s, memory);
+
+  // Only the keys learn the positions: the column's in the first half, the row's in the second.
+  const int half = memory.columns / 2, longest = std::max(grid.width, grid.height);
+  const Tensor table = longest <= buckets_ ? coordinates_ : s.upload_rows(coordinate_table(longest, half), half);
+  nn::add_gathered(s, memory.slice_columns(0, half), table,
+                   for_each_patch(grid, [](int, int column) { return column; }));
+  nn::add_gathered(s, memory.slice_columns(half, half), table,
+                   for_each_patch(grid, [](int row, int) { return row; }));
+
+  const nn::KvCache cache(s.scratch(), resampler_layout_, x.rows);
+  const std::vector<CacheRow> rows = cache.block_rows(0, x.rows);
+  s.run(op::Append{.k = keys_(s, memory), .v = values, .layout = cache.layout, .layer = 0, .rows = s.upload(rows).data()});
+  const Tensor mixed = s.scratch(queries_.rows, queries_.columns);
+  s.run(op::Attend{mixed, queries_, cache.layout, 0, s.upload(std::vector(queries_.rows, rows[0])).data()});
+  const Tensor attended = attention_out_(s, mixed);
+  s.tap("vision.attended", attended);
+  return projection_(s, nn::normalize(s, attended, output_norm_));
+}
+
+}  // namespace omni

@@ -1,0 +1,58 @@
+// The layers that every network is made of. Results go to the stream's scratch.
+#pragma once
+
+#include "ops/backend.h"
+
+namespace omni::nn {
+
+inline constexpr Activation kRelu = {Activation::kLeakyRelu};
+inline constexpr Activation kSilu = {Activation::kSilu};
+
+// A linear layer or a convolution.
+struct Linear {
+  Matrix weight;
+  const float* bias = nullptr;
+
+  int outputs() const { return weight.outputs; }
+  // The padding that keeps the length.
+  int same(int dilation = 1) const { return dilation * (weight.taps - 1) / 2; }
+
+  // `options` may set anything but the input and the weights. The padding applies to both ends.
+  Tensor operator()(Stream& s, Tensor x, op::Linear options = {}) const;
+  // total += layer(x)
+  void add_to(Stream& s, Tensor total, Tensor x, op::Linear options = {}) const;
+};
+
+Tensor normalize(Stream& s, Tensor x, const Norm& norm, Activation after = {});
+Tensor gather(Stream& s, Tensor table, const std::vector<int32_t>& indices);
+void add_gathered(Stream& s, Tensor total, Tensor table, const std::vector<int32_t>& indices);
+inline void copy(Stream& s, Tensor to, Tensor from) { s.run(op::Combine{.y = to, .x = from}); }
+Tensor zeros(Stream& s, int rows, int columns);
+
+// Returns `tail` followed by `x`, and leaves the end of that in `tail`: the input and the state of
+// a causal convolution.
+Tensor extend(Stream& s, Tensor tail, Tensor x);
+
+// Where a layer's attention keeps its keys, and what each row sees.
+struct AttentionPlace {
+  CacheLayout layout;
+  int layer;
+  const CacheRow* rows;
+  int sequences = 1;
+};
+
+// qkv: [rows, queries + keys + values], which it overwrites. `options` may set norms and RoPE.
+Tensor self_attention(Stream& s, Tensor qkv, const AttentionPlace& place, op::Append options = {},
+                      const op::Relative& relative = {});
+
+// The pre-norm layer of SigLIP, Whisper and the conformer.
+struct EncoderLayer {
+  Norm attention_norm, mlp_norm;
+  Linear qkv, attention_out, up, down;
+  Activation activation;
+
+  void forward(Stream& s, Tensor x, const AttentionPlace& place,
+               const op::Relative& relative = {}) const;
+};
+
+}  // namespace omni::nn
