@@ -26,7 +26,8 @@ void relax(int spins) {
 
 ThreadPool::ThreadPool(int size) {
   try {
-    for (int worker = 1; worker < size; ++worker) threads_.emplace_back([=, this] { work(worker); });
+    for (int worker = 1; worker < size; ++worker)
+      threads_.emplace_back([=, this] { work(worker); });
   } catch (const std::system_error& error) {
     stop();
     fail(Fault::kDevice, "cannot start ", size, " threads (", error.what(), "); ask for fewer");

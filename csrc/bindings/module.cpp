@@ -46,6 +46,8 @@ PYBIND11_MODULE(_native, module) {
   bind_blocks(module.def_submodule("blocks"));
   bind_media(module.def_submodule("media"));
   bind_text(module.def_submodule("text"));
+  bind_runtime(module.def_submodule("runtime"));
+  bind_probe(module.def_submodule("probe"));
 }
 
 }  // namespace omni::bindings

@@ -48,7 +48,8 @@ bool attend(const Machine& machine, const op::Attend& op) {
   const bool fast = machine.precision == Precision::kFast;
 
   // `exact` keeps to one kernel, so that a row's result does not depend on the size of its pass.
-  const bool few = (relative.table || (fast && queries <= kFewQueries)) && size % (4 * kernels.lanes) == 0;
+  const bool few =
+      (relative.table || (fast && queries <= kFewQueries)) && size % (4 * kernels.lanes) == 0;
   if (relative.table && (!few || group > 1)) return false;
   const int width = few ? kFewQueries : kernels.dense_width;
   const int tiles = divide_up(queries, width);
@@ -74,7 +75,8 @@ bool attend(const Machine& machine, const op::Attend& op) {
       inputs[i] = op.q.row(t) + column;
       outputs[i] = op.y.row(t) + column;
       visible[i] = op.rows[t].visible;
-      if (relative.table) distances[i] = relative.table.row(relative.zero + op.rows[t].index) + column;
+      if (relative.table)
+        distances[i] = relative.table.row(relative.zero + op.rows[t].index) + column;
     }
     if (relative.table) {
       job.distances = distances;

@@ -49,7 +49,9 @@ bool run_tuned(const Machine& machine, const op::Append& op, Stream&) {
   return true;
 }
 
-bool run_tuned(const Machine& machine, const op::Attend& op, Stream&) { return attend(machine, op); }
+bool run_tuned(const Machine& machine, const op::Attend& op, Stream&) {
+  return attend(machine, op);
+}
 
 bool run_tuned(const Machine&, const auto&, Stream&) { return false; }
 
@@ -70,7 +72,8 @@ class CpuStream final : public Stream {
       return run_tuned({*kernels_, pool_, precision_}, each, *this);
     };
     if (kernels_ && std::visit(tuned, op)) return;
-    pool_.run_ranges(reference::extent(op), 8, [&](int first, int last) { reference::run(op, first, last); });
+    pool_.run_ranges(reference::extent(op), 8,
+                     [&](int first, int last) { reference::run(op, first, last); });
   }
 
   const Kernels* kernels_;
@@ -87,7 +90,8 @@ class CpuBackend final : public Backend {
         pool_(options.threads > 0 ? options.threads : usable_cores()) {}
 
   std::string description() const override {
-    return join_text("cpu (", isa_, ", ", pool_.size(), pool_.size() > 1 ? " threads)" : " thread)");
+    return join_text("cpu (", isa_, ", ", pool_.size(),
+                     pool_.size() > 1 ? " threads)" : " thread)");
   }
   size_t free_bytes() const override { return available_memory(); }
   DType cache_dtype() const override {

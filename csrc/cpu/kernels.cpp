@@ -13,7 +13,8 @@ std::vector<const Kernels*> supported_kernels() {
 #ifdef __x86_64__
 #define HAS(feature) __builtin_cpu_supports(feature)
   const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
-  const bool avx512 = avx2 && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq") && HAS("avx512vnni");
+  const bool avx512 =
+      avx2 && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq") && HAS("avx512vnni");
   if (avx512 && HAS("avx512bf16")) found.push_back(&kAvx512Bf16);
   if (avx512) found.push_back(&kAvx512);
   if (avx2 && HAS("avxvnni")) found.push_back(&kAvxVnni);

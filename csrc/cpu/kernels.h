@@ -96,7 +96,8 @@ struct Kernels {
   // One row of activations, after `before`, as words of a dense format.
   void (*stage)(Dense format, const Activation& before, const float* x, int count, float* words);
   // One row of activations as groups `step` apart. The last group is padded with zeros.
-  void (*quantize)(const Activation& before, const float* x, int count, ByteGroup* groups, int step);
+  void (*quantize)(const Activation& before, const float* x, int count, ByteGroup* groups,
+                   int step);
 
   void (*normalize)(const Norm& norm, const Activation& after, const float* x, int count, float* y);
   void (*swiglu)(const float* gate, const float* up, int count, float* y);

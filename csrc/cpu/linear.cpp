@@ -39,7 +39,8 @@ StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format
     for (int row = first; row < last; ++row) {
       const int source = row - op.padding;
       const bool inside = source >= 0 && source < op.x.rows;
-      if (inside) machine.kernels.stage(format, op.before, op.x.row(source), op.x.columns, staged.row(row));
+      if (inside)
+        machine.kernels.stage(format, op.before, op.x.row(source), op.x.columns, staged.row(row));
       std::fill(staged.row(row) + (inside ? filled : 0), staged.row(row) + depth, 0.0f);
     }
   });
@@ -48,7 +49,8 @@ StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format
 
 // Calls work(panel, first row, last row, worker). A task keeps to one panel, which then stays in
 // its core's cache, unless a few rows make the product a plain read of memory.
-void share_panels(ThreadPool& pool, int panels, int rows, FunctionRef<void(int, int, int, int)> work) {
+void share_panels(ThreadPool& pool, int panels, int rows,
+                  FunctionRef<void(int, int, int, int)> work) {
   const int wanted = 4 * pool.size();
   const int blocks = divide_up(rows, kRowBlock);
   const int splits = std::min(blocks, divide_up(2 * wanted, panels));
@@ -91,7 +93,8 @@ void multiply_dense(const Machine& machine, const Target& target, Arena& scratch
     const int likely_next = panel + machine.pool.size();
     const bool fetches = rows > 4 && likely_next < part.panels;
     multiply_panel(machine.kernels, target, x, part.format, part.data + panel * part.panel_bytes,
-                   fetches ? part.data + likely_next * part.panel_bytes : nullptr, panel, first, last);
+                   fetches ? part.data + likely_next * part.panel_bytes : nullptr, panel, first,
+                   last);
   });
 }
 
@@ -106,10 +109,12 @@ void multiply_expanded(const Machine& machine, const Target& target, Arena& scra
                [&](int panel, int first, int last, int worker) {
                  for (int piece = 0; piece < pieces; ++piece) {
                    const int source = std::min(panel * pieces + piece, part.panels - 1);
-                   kernels.expand(part.dtype, part.data + source * part.panel_bytes, depth / kGroupValues,
+                   kernels.expand(part.dtype, part.data + source * part.panel_bytes,
+                                  depth / kGroupValues,
                                   expanded.row(worker) + piece * kernels.block_width);
                  }
-                 multiply_panel(kernels, target, x, Dense::kFloat, expanded.row(worker), nullptr, panel, first, last);
+                 multiply_panel(kernels, target, x, Dense::kFloat, expanded.row(worker), nullptr,
+                                panel, first, last);
                });
 }
 
@@ -120,7 +125,8 @@ const ByteGroup* quantize_rows(const Machine& machine, const op::Linear& op, Are
   machine.pool.run_ranges(op.x.rows, row_grain(op.x.columns), [&](int first, int last) {
     for (int row = first; row < last; ++row) {
       const int start = row / kRowBlock * kRowBlock;
-      machine.kernels.quantize(op.before, op.x.row(row), op.x.columns, bytes + start * groups + row - start,
+      machine.kernels.quantize(op.before, op.x.row(row), op.x.columns,
+                               bytes + start * groups + row - start,
                                std::min(kRowBlock, op.x.rows - start));
     }
   });
@@ -130,14 +136,16 @@ const ByteGroup* quantize_rows(const Machine& machine, const op::Linear& op, Are
 void multiply_bytes(const Machine& machine, const Target& target, const ByteGroup* x) {
   const PackedPart& part = target.part;
   const int groups = divide_up(target.op.x.columns, kGroupValues);
-  share_panels(machine.pool, part.panels, target.op.y.rows, [&](int panel, int first, int last, int) {
-    alignas(64) float sums[kRowBlock * kMaxPanelWidth];
-    for (int row = first; row < last; row += kRowBlock) {
-      const int rows = std::min(kRowBlock, last - row);
-      machine.kernels.blocks({part.dtype, part.data + panel * part.panel_bytes, x + int64_t{row} * groups, groups, rows, sums});
-      target.finish(machine.kernels, sums, machine.kernels.block_width, panel, row, rows);
-    }
-  });
+  share_panels(
+      machine.pool, part.panels, target.op.y.rows, [&](int panel, int first, int last, int) {
+        alignas(64) float sums[kRowBlock * kMaxPanelWidth];
+        for (int row = first; row < last; row += kRowBlock) {
+          const int rows = std::min(kRowBlock, last - row);
+          machine.kernels.blocks({part.dtype, part.data + panel * part.panel_bytes,
+                                  x + int64_t{row} * groups, groups, rows, sums});
+          target.finish(machine.kernels, sums, machine.kernels.block_width, panel, row, rows);
+        }
+      });
 }
 
 }  // namespace

@@ -27,7 +27,9 @@ struct PackedPart {
 };
 using PackedParts = std::vector<PackedPart>;
 
-inline int divide_up(int64_t count, int step) { return static_cast<int>((count + step - 1) / step); }
+inline int divide_up(int64_t count, int step) {
+  return static_cast<int>((count + step - 1) / step);
+}
 
 // The fewest rows of this length that are worth handing to another thread.
 inline int row_grain(int columns) { return divide_up(8192, columns + 1); }

@@ -37,7 +37,8 @@ void pack_codes(int bits, const uint8_t* codes, std::byte* group, int column, si
   if (bits == 8) {
     std::memcpy(vectors, quads, sizeof quads);
   } else {
-    for (int v = 0; v < 4; ++v) vectors[v] = (quads[v] & 0x0f0f0f0f) | (quads[v + 4] & 0x0f0f0f0f) << 4;
+    for (int v = 0; v < 4; ++v)
+      vectors[v] = (quads[v] & 0x0f0f0f0f) | (quads[v + 4] & 0x0f0f0f0f) << 4;
     for (int q = 0; q < 8 && bits > 4; ++q) {
       const int bit = q * (bits - 4);
       vectors[4 + bit / 8] |= (quads[q] >> 4 & 0x03030303) << bit % 8;
@@ -74,11 +75,13 @@ void round_to_bytes(const float* values, Block& block) {
   block.scale = float_to_half(peak / 127) + 1;
   const float inverse = 1 / half_to_float(block.scale);
   for (int i = 0; i < kGroupValues; ++i) {
-    block.codes[i] = static_cast<int>(std::min(255.0f, std::max(1.0f, values[i] * inverse + 128.5f)));
+    block.codes[i] =
+        static_cast<int>(std::min(255.0f, std::max(1.0f, values[i] * inverse + 128.5f)));
   }
 }
 
-PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType stored, int outputs) {
+PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType stored,
+                     int outputs) {
   const bool fast = machine.precision == Precision::kFast;
   PackedPart part = {.outputs = outputs};
   part.quantized = is_quantized(stored) ||

@@ -88,7 +88,8 @@ void dequantize_block(DType dtype, const Block& block, int count, float* values)
       scale *= block.first[group];
       minimum *= -block.second[group];
     }
-    for (int i = start; i < start + 16; ++i) values[i] = scale * (block.codes[i] - offset) + minimum;
+    for (int i = start; i < start + 16; ++i)
+      values[i] = scale * (block.codes[i] - offset) + minimum;
   }
 }
 

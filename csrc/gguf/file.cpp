@@ -131,7 +131,8 @@ void StoredTensor::read_row(int64_t index, std::span<float> values) const {
   dequantize(dtype, bytes.data() + index * row_bytes, values);
 }
 
-GgufFile::GgufFile(const std::string& path) : path_(path) {
+GgufFile::GgufFile(const std::string& path, std::string cure)
+    : path_(path), cure_(std::move(cure)) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) reject("cannot open it: ", std::strerror(errno));
   struct stat status = {};
@@ -221,8 +222,8 @@ void GgufFile::parse_tensors(Cursor& cursor, uint64_t count) {
   for (auto& [tensor, offset] : entries) {
     const size_t size = byte_size(tensor.dtype, tensor.size());
     if (offset > data.size() || size > data.size() - offset) {
-      reject("the file is cut off or damaged: tensor ", printable(tensor.name), " lies outside its ",
-             bytes_.size(), " bytes");
+      reject("the file is cut off or damaged: tensor ", printable(tensor.name),
+             " lies outside its ", bytes_.size(), " bytes");
     }
     tensor.bytes = data.subspan(offset, size);
     if (!tensors_.emplace(tensor.name, tensor).second) {

@@ -28,7 +28,9 @@ struct StoredTensor {
 
 class GgufFile {
  public:
-  explicit GgufFile(const std::string& path);
+  // `cure` ends every error about the file.
+  explicit GgufFile(const std::string& path,
+                    std::string cure = "download or convert the model again");
   // Over memory that the caller keeps alive. `path` only names it in errors.
   GgufFile(const std::string& path, std::span<const std::byte> bytes);
 
@@ -53,7 +55,7 @@ class GgufFile {
 
   template <typename... Parts>
   [[noreturn]] void reject(const Parts&... cause) const {
-    fail(Fault::kModel, path_, ": ", cause..., "; download or convert the model again");
+    fail(Fault::kModel, path_, ": ", cause..., "; ", cure_);
   }
 
  private:
@@ -69,7 +71,7 @@ class GgufFile {
   void parse_tensors(Cursor& cursor, uint64_t count);
   const Value* lookup(std::string_view key, bool is_array, bool is_text) const;
 
-  std::string path_;
+  std::string path_, cure_;
   std::shared_ptr<void> mapping_;
   std::span<const std::byte> bytes_;
   std::map<std::string_view, Value> values_;

@@ -19,35 +19,43 @@ AudioEncoder::AudioEncoder(const nn::Weights& weights) {
   const int width = file.count("d_model");
   const double seconds = file.real("omni.chunk_seconds").value_or(defaults::kChunkSeconds);
   if (!(seconds >= 0.1 && seconds <= 30)) file.reject("its chunk length is ", seconds, " s");
-  if (file.count("audio_pool_step") != kPooledRows) file.reject("its pooling step is not ", kPooledRows);
+  if (file.count("audio_pool_step") != kPooledRows)
+    file.reject("its pooling step is not ", kPooledRows);
   chunk_rows_ = static_cast<int>(seconds * kRowsPerSecond);
 
   file.tensor("encoder.conv1.weight", {width, kMelBins, 3});
   file.tensor("encoder.conv2.weight", {width, width, 3});
   first_convolution_ = weights.with(Tolerance::kFloat).convolution("encoder.conv1", kMelBins);
   second_convolution_ = weights.with(Tolerance::kSixteenBits).convolution("encoder.conv2", width);
-  positions_ = weights.table("encoder.positional_embedding", kPieceSamples / kInputRate * kRowsPerSecond, width);
-  layout_ = weights.cache_layout(file.count("encoder_layers"), file.count("encoder_attention_heads"), width);
+  positions_ = weights.table("encoder.positional_embedding",
+                             kPieceSamples / kInputRate * kRowsPerSecond, width);
+  layout_ = weights.cache_layout(file.count("encoder_layers"),
+                                 file.count("encoder_attention_heads"), width);
   for (int index = 0; index < layout_.layers; ++index) {
     const std::string name = join_text("encoder.blocks.", index, ".");
     const nn::Linear up = weights.linear(name + "mlp.0", width);
-    layers_.push_back(
-        {.attention_norm = weights.layer_norm(name + "attn_ln", width, kEpsilon),
-         .mlp_norm = weights.layer_norm(name + "mlp_ln", width, kEpsilon),
-         .qkv = weights.fused({{name + "attn.query", width}, {name + "attn.key", width}, {name + "attn.value", width}}, width),
-         .attention_out = weights.linear(name + "attn.out", width, width),
-         .up = up,
-         .down = weights.linear(name + "mlp.2", up.outputs(), width),
-         .activation = kGelu});
+    layers_.push_back({.attention_norm = weights.layer_norm(name + "attn_ln", width, kEpsilon),
+                       .mlp_norm = weights.layer_norm(name + "mlp_ln", width, kEpsilon),
+                       .qkv = weights.fused({{name + "attn.query", width},
+                                             {name + "attn.key", width},
+                                             {name + "attn.value", width}},
+                                            width),
+                       .attention_out = weights.linear(name + "attn.out", width, width),
+                       .up = up,
+                       .down = weights.linear(name + "mlp.2", up.outputs(), width),
+                       .activation = kGelu});
   }
   output_norm_ = weights.layer_norm("encoder.ln_post", width, kEpsilon);
   first_projection_ = weights.linear("audio_projector.linear1", width);
   second_projection_ = weights.linear("audio_projector.linear2", first_projection_.outputs());
 }
 
-Tensor AudioEncoder::encode_piece(Stream& s, std::vector<float> mel, int padded_frames, bool chunk_mask) const {
+Tensor AudioEncoder::encode_piece(Stream& s, std::vector<float> mel, int padded_frames,
+                                  bool chunk_mask) const {
   const int frames = mel.size() / kMelBins, own_rows = (frames + 1) / 2;
-  const auto chunk_end = [&](int row) { return chunk_mask ? (row / chunk_rows_ + 1) * chunk_rows_ : max_rows(); };
+  const auto chunk_end = [&](int row) {
+    return chunk_mask ? (row / chunk_rows_ + 1) * chunk_rows_ : max_rows();
+  };
   // The reference limits keys by the count of frames where it meant that of rows, so a short piece
   // also attends to some of its padding.
   const int count = std::min({(padded_frames + 1) / 2, frames, chunk_end(own_rows - 1)});
@@ -63,7 +71,8 @@ Tensor AudioEncoder::encode_piece(Stream& s, std::vector<float> mel, int padded_
 
 Tensor AudioEncoder::encode_chunk(Stream& s, Tensor mel, int skip, int count,
                                   const nn::KvCache& cache, int position) const {
-  return encode(s, stem(s, mel).slice_rows(skip, count), cache.layout, cache.block_rows(position, count));
+  return encode(s, stem(s, mel).slice_rows(skip, count), cache.layout,
+                cache.block_rows(position, count));
 }
 
 Tensor AudioEncoder::stem(Stream& s, Tensor mel) const {

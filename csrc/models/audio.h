@@ -26,7 +26,8 @@ class AudioEncoder {
 
  private:
   Tensor stem(Stream& s, Tensor mel) const;
-  Tensor encode(Stream& s, Tensor x, const CacheLayout& layout, const std::vector<CacheRow>& rows) const;
+  Tensor encode(Stream& s, Tensor x, const CacheLayout& layout,
+                const std::vector<CacheRow>& rows) const;
 
   int chunk_rows_;
   nn::Linear first_convolution_, second_convolution_;

@@ -19,18 +19,23 @@ Conformer::Stack Conformer::load_stack(const nn::Weights& weights, const std::st
                                        const std::string& convolution) const {
   const int width = embeddings_.columns;
   const int layers = weights.count(prefix + "encoders.", ".self_attn.pos_bias_u");
-  const int heads = weights.file.tensor(prefix + "encoders.0.self_attn.pos_bias_u", {-1, -1}).shape[0];
+  const int heads =
+      weights.file.tensor(prefix + "encoders.0.self_attn.pos_bias_u", {-1, -1}).shape[0];
   Stack stack = {.embedding = weights.linear(prefix + "embed.out.0", width, width),
                  .convolution = weights.convolution(convolution, width, width),
                  .embedding_norm = weights.layer_norm(prefix + "embed.out.1", width, 1e-5f),
                  .layout = weights.cache_layout(layers, heads, width)};
   for (int index = 0; index < layers; ++index) {
-    const std::string name = join_text(prefix, "encoders.", index, "."), attention = name + "self_attn.";
+    const std::string name = join_text(prefix, "encoders.", index, "."),
+                      attention = name + "self_attn.";
     const nn::Linear up = weights.linear(name + "feed_forward.w_1", width);
     stack.layers.push_back(
         {.body = {.attention_norm = weights.layer_norm(name + "norm_mha", width, 1e-12f),
                   .mlp_norm = weights.layer_norm(name + "norm_ff", width, 1e-12f),
-                  .qkv = weights.fused({{attention + "linear_q", width}, {attention + "linear_k", width}, {attention + "linear_v", width}}, width),
+                  .qkv = weights.fused({{attention + "linear_q", width},
+                                        {attention + "linear_k", width},
+                                        {attention + "linear_v", width}},
+                                       width),
                   .attention_out = weights.linear(attention + "linear_out", width, width),
                   .up = up,
                   .down = weights.linear(name + "feed_forward.w_2", up.outputs(), width),
@@ -56,7 +61,8 @@ Conformer::State Conformer::make_state(Arena& arena, int tokens) const {
   return state;
 }
 
-Conformer::Distances Conformer::make_distances(Stream& s, Arena& arena, int window, int tokens) const {
+Conformer::Distances Conformer::make_distances(Stream& s, Arena& arena, int window,
+                                               int tokens) const {
   const size_t width = embeddings_.columns;
   Distances distances;
   for (const int level : {0, 1}) {
@@ -100,13 +106,15 @@ Tensor Conformer::encode(Stream& s, const std::vector<int32_t>& tokens, bool fin
   const Tensor window = low.embed(s, nn::gather(s, embeddings_, tokens));
   const Tensor x = window.first_rows(window.rows - (final ? 0 : kLookAhead));
   // A final window looks ahead into the zeros that lie outside it.
-  const Tensor ahead = look_ahead_(s, window, {.y = s.scratch(x.rows, x.columns), .after = {Activation::kLeakyRelu, 0.01f}});
+  const Tensor ahead = look_ahead_(
+      s, window, {.y = s.scratch(x.rows, x.columns), .after = {Activation::kLeakyRelu, 0.01f}});
   low.convolution.add_to(s, x, nn::extend(s, state.stacks[0].tail, ahead));
   low.forward(s, x, state.stacks[0], distances.layers[0]);
 
   const Tensor doubled = s.scratch(2 * x.rows, x.columns);
   for (const int copy : {0, 1}) nn::copy(s, doubled.every(2, copy), x);
-  const Tensor frames = high.embed(s, high.convolution(s, nn::extend(s, state.stacks[1].tail, doubled)));
+  const Tensor frames =
+      high.embed(s, high.convolution(s, nn::extend(s, state.stacks[1].tail, doubled)));
   high.forward(s, frames, state.stacks[1], distances.layers[1]);
   return projection_(s, nn::normalize(s, frames, output_norm_));
 }

@@ -55,10 +55,12 @@ class Conformer {
     std::vector<Layer> layers;
 
     Tensor embed(Stream& s, Tensor x) const;
-    void forward(Stream& s, Tensor x, StackState& state, const std::vector<op::Relative>& distances) const;
+    void forward(Stream& s, Tensor x, StackState& state,
+                 const std::vector<op::Relative>& distances) const;
   };
 
-  Stack load_stack(const nn::Weights& weights, const std::string& prefix, const std::string& convolution) const;
+  Stack load_stack(const nn::Weights& weights, const std::string& prefix,
+                   const std::string& convolution) const;
 
   Tensor embeddings_;
   nn::Linear look_ahead_, projection_;

@@ -27,11 +27,13 @@ std::vector<CacheRow> Dit::State::rows(int cached, int frames) const {
 Dit::Dit(const nn::Weights& weights) {
   const GgufFile& file = weights.file;
   const nn::Weights precise = weights.with(Tolerance::kFloat);
-  input_ = precise.linear("estimator.in_proj", file.tensor("estimator.in_proj.weight", {-1, -1}).shape[1]);
+  input_ = precise.linear("estimator.in_proj",
+                          file.tensor("estimator.in_proj.weight", {-1, -1}).shape[1]);
   width_ = input_.outputs();
   first_time_ = precise.linear("estimator.t_embedder.mlp.0", 2 * kTimeWaves, width_);
   second_time_ = precise.linear("estimator.t_embedder.mlp.2", width_, width_);
-  output_modulation_ = precise.linear("estimator.final_layer.adaLN_modulation.1", width_, 2 * width_);
+  output_modulation_ =
+      precise.linear("estimator.final_layer.adaLN_modulation.1", width_, 2 * width_);
   output_ = precise.linear("estimator.final_layer.linear", width_);
 
   const int count = weights.count("estimator.blocks.", ".attn.to_q.weight");
@@ -46,8 +48,12 @@ Dit::Dit(const nn::Weights& weights) {
     };
     const nn::Linear up = weights.linear(name + "mlp.fc1", width_);
     blocks_.push_back(
-        {.modulation = weights.linear(name + "adaLN_modulation.1", width_, width_ * kPartCount * kRoleCount),
-         .qkv = weights.fused({{name + "attn.to_q", inner}, {name + "attn.to_k", inner}, {name + "attn.to_v", inner}}, width_),
+        {.modulation =
+             weights.linear(name + "adaLN_modulation.1", width_, width_ * kPartCount * kRoleCount),
+         .qkv = weights.fused({{name + "attn.to_q", inner},
+                               {name + "attn.to_k", inner},
+                               {name + "attn.to_v", inner}},
+                              width_),
          .attention_out = weights.linear(name + "attn.proj", inner, width_),
          .first_convolution = convolution("conv.block.1"),
          .second_convolution = convolution("conv.block.6"),
@@ -82,7 +88,8 @@ Tensor Dit::modulations(Stream& s, Arena& arena, std::span<const float> times) c
   const int block_width = width_ * kPartCount * kRoleCount;
   const Tensor table = arena.tensor(time.rows, block_count() * block_width + 2 * width_);
   for (int index = 0; index <= block_count(); ++index) {
-    const nn::Linear& layer = index < block_count() ? blocks_[index].modulation : output_modulation_;
+    const nn::Linear& layer =
+        index < block_count() ? blocks_[index].modulation : output_modulation_;
     layer(s, time, {.y = table.slice_columns(index * block_width, layer.outputs())});
   }
   const Tensor ones = s.upload_rows(std::vector(width_, 1.0f), width_).repeated(table.rows);
@@ -98,7 +105,9 @@ Tensor Dit::velocity(Stream& s, Tensor x, Tensor modulations, int step, const St
   const Tensor h = input_(s, x);
   const CacheLayout& layout = state.caches[0].layout;
   const float* triples = modulations.row(step);
-  const auto vector = [&](int part, int role) { return triples + (part * kRoleCount + role) * width_; };
+  const auto vector = [&](int part, int role) {
+    return triples + (part * kRoleCount + role) * width_;
+  };
   const auto modulated = [&](int part) {
     return nn::normalize(s, h, {Norm::kLayer, 1e-6f, vector(part, kScale), vector(part, kShift)});
   };

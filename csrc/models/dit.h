@@ -31,7 +31,9 @@ class Dit {
   int input_width() const { return input_.weight.inputs; }
   int output_width() const { return output_.outputs(); }
 
-  size_t state_bytes(int steps, int frames) const { return kBranches * steps * layout_.bytes(frames); }
+  size_t state_bytes(int steps, int frames) const {
+    return kBranches * steps * layout_.bytes(frames);
+  }
   // Unless it is `lasting`, the state serves one window and its layers share one cache.
   State make_state(Arena& arena, int steps, int frames, bool lasting) const;
 

@@ -26,8 +26,10 @@ constexpr RandomStream kPromptNoise = RandomStream::named("flow.prompt", 0);
 std::vector<std::span<std::byte>> Flow::State::memory() const {
   const auto bytes = [](Tensor x) { return std::as_writable_bytes(std::span(x.data, x.size())); };
   const auto& [low, high] = encoder.stacks;
-  return {low.cache.bytes(), bytes(low.tail), high.cache.bytes(), bytes(high.tail),
-          estimator.caches[0].bytes(), estimator.caches[1].bytes(), bytes(estimator.tails)};
+  return {low.cache.bytes(),           bytes(low.tail),
+          high.cache.bytes(),          bytes(high.tail),
+          estimator.caches[0].bytes(), estimator.caches[1].bytes(),
+          bytes(estimator.tails)};
 }
 
 void Flow::State::assign(Stream& s, const State& other) {
@@ -41,7 +43,8 @@ Flow::Flow(const nn::Weights& encoder, const nn::Weights& estimator, const nn::W
     : encoder_(encoder, extra),
       estimator_(estimator),
       guidance_(estimator.file.real("omni.guidance_rate").value_or(defaults::kGuidanceRate)) {
-  const int embedding = extra.file.tensor("spk_embed_affine_layer.weight", {mel_bins(), -1}).shape[1];
+  const int embedding =
+      extra.file.tensor("spk_embed_affine_layer.weight", {mel_bins(), -1}).shape[1];
   speaker_ = extra.with(Tolerance::kFloat).linear("spk_embed_affine_layer", embedding);
   if (estimator_.input_width() != 4 * mel_bins() || estimator_.output_width() != mel_bins() ||
       code_count() <= kSilence) {
@@ -51,7 +54,8 @@ Flow::Flow(const nn::Weights& encoder, const nn::Weights& estimator, const nn::W
 
 void Flow::check(std::span<const int32_t> tokens) const {
   for (const int32_t token : tokens) {
-    OMNI_CHECK(token >= 0 && token < code_count(), "speech token ", token, " is not between 0 and ", code_count() - 1);
+    OMNI_CHECK(token >= 0 && token < code_count(), "speech token ", token, " is not between 0 and ",
+               code_count() - 1);
   }
 }
 
@@ -61,9 +65,11 @@ void Flow::check(const VoicePrompt& prompt, int steps) const {
              " tokens; use a recording of at most ", kMaxPromptTokens / 25, " s");
   check(prompt.tokens);
   OMNI_CHECK(prompt.mel.size() == 2 * prompt.tokens.size() * mel_bins(), "the voice has ",
-             prompt.tokens.size(), " tokens, so its mel must be [", 2 * prompt.tokens.size(), ", ", mel_bins(), "]");
+             prompt.tokens.size(), " tokens, so its mel must be [", 2 * prompt.tokens.size(), ", ",
+             mel_bins(), "]");
   OMNI_CHECK(prompt.embedding.empty() || std::ssize(prompt.embedding) == speaker_.weight.inputs,
-             "the voice's embedding has ", prompt.embedding.size(), " values, not ", speaker_.weight.inputs);
+             "the voice's embedding has ", prompt.embedding.size(), " values, not ",
+             speaker_.weight.inputs);
 }
 
 size_t Flow::state_bytes(int prompt_tokens, int steps) const {
@@ -73,31 +79,40 @@ size_t Flow::state_bytes(int prompt_tokens, int steps) const {
 
 Flow::State Flow::make_state(Arena& arena, int prompt_tokens, int steps) const {
   const int tokens = cache_tokens(prompt_tokens);
-  return {encoder_.make_state(arena, tokens), estimator_.make_state(arena, steps, 2 * tokens, true)};
+  return {encoder_.make_state(arena, tokens),
+          estimator_.make_state(arena, steps, 2 * tokens, true)};
 }
 
 std::shared_ptr<Flow::Voice> Flow::make_voice(Stream& s, std::vector<float> embedding,
-                                              int prompt_tokens, int steps, int window, int capacity) const {
+                                              int prompt_tokens, int steps, int window,
+                                              int capacity) const {
   ScratchScope scope(s);
   auto voice = std::make_shared<Voice>(s.backend());
   voice->prompt_tokens = prompt_tokens;
-  for (int k = 0; k <= steps; ++k) voice->times.push_back(1 - std::cos(std::numbers::pi * k / (2 * steps)));
-  voice->modulations = estimator_.modulations(s, voice->arena, std::span(voice->times).first(steps));
+  for (int k = 0; k <= steps; ++k)
+    voice->times.push_back(1 - std::cos(std::numbers::pi * k / (2 * steps)));
+  voice->modulations =
+      estimator_.modulations(s, voice->arena, std::span(voice->times).first(steps));
   embedding.resize(speaker_.weight.inputs);
-  const Tensor unit = nn::normalize(s, s.upload_rows(embedding, embedding.size()), {Norm::kUnitLength, 1e-12f});
+  const Tensor unit =
+      nn::normalize(s, s.upload_rows(embedding, embedding.size()), {Norm::kUnitLength, 1e-12f});
   voice->speaker = speaker_(s, unit, {.y = voice->arena.tensor(1, mel_bins())});
   voice->distances = encoder_.make_distances(s, voice->arena, window, capacity);
   return voice;
 }
 
-std::shared_ptr<Flow::Voice> Flow::make_streaming_voice(Stream& s, const std::vector<float>& embedding,
-                                                        int prompt_tokens, int steps, int window) const {
-  auto voice = make_voice(s, embedding, prompt_tokens, steps, std::max(window, kWindowTokens), cache_tokens(prompt_tokens));
+std::shared_ptr<Flow::Voice> Flow::make_streaming_voice(Stream& s,
+                                                        const std::vector<float>& embedding,
+                                                        int prompt_tokens, int steps,
+                                                        int window) const {
+  auto voice = make_voice(s, embedding, prompt_tokens, steps, std::max(window, kWindowTokens),
+                          cache_tokens(prompt_tokens));
   voice->start = make_state(voice->arena, prompt_tokens, steps);
   return voice;
 }
 
-std::shared_ptr<const Flow::Voice> Flow::prepare(Stream& s, const VoicePrompt& prompt, int steps) const {
+std::shared_ptr<const Flow::Voice> Flow::prepare(Stream& s, const VoicePrompt& prompt,
+                                                 int steps) const {
   check(prompt, steps);
   ScratchScope scope(s);
   const int count = prompt.tokens.size();
@@ -122,7 +137,8 @@ Tensor Flow::window(Stream& s, const Voice& voice, State& state, const std::vect
   const Tensor mu = encoder_.encode(s, tokens, final, state.encoder, voice.distances);
   s.tap("flow.encoder", mu);
   std::vector<float> noise;
-  append_noise(noise, RandomStream::named("flow.noise", seed), (state.order.size() - prompt_frames) * mel_bins(), mu.size());
+  append_noise(noise, RandomStream::named("flow.noise", seed),
+               (state.order.size() - prompt_frames) * mel_bins(), mu.size());
   const Tensor mel = solve(s, voice, state, mu, {}, noise);
   if (!final) {
     encoder_.trim(s, state.encoder, voice.prompt_tokens, kRecentTokens);
@@ -139,7 +155,8 @@ Tensor Flow::utterance(Stream& s, const VoicePrompt& prompt, int steps,
   all.insert(all.end(), tokens.begin(), tokens.end());
   const int count = all.size();
   const auto voice = make_voice(s, prompt.embedding, prompt.tokens.size(), steps, count, count);
-  State state = {encoder_.make_state(voice->arena, count), estimator_.make_state(voice->arena, steps, 2 * count, false)};
+  State state = {encoder_.make_state(voice->arena, count),
+                 estimator_.make_state(voice->arena, steps, 2 * count, false)};
 
   const Tensor mu = encoder_.encode(s, all, true, state.encoder, voice->distances);
   s.tap("flow.encoder", mu);
@@ -171,7 +188,8 @@ Tensor Flow::solve(Stream& s, const Voice& voice, const State& state, Tensor mu,
   for (int step = 0; step < voice.steps(); ++step) {
     ScratchScope scope(s);
     for (const int branch : {0, 1}) nn::copy(s, field(branch, kX), x);
-    const Tensor both = estimator_.velocity(s, input, voice.modulations, step, state.estimator, rows);
+    const Tensor both =
+        estimator_.velocity(s, input, voice.modulations, step, state.estimator, rows);
     const Tensor guided = both.every(Dit::kBranches, 0);
     s.run(op::Combine{guided, guided, both.every(Dit::kBranches, 1), 1 + guidance_, -guidance_});
     s.run(op::Combine{x, x, guided, 1, voice.times[step + 1] - voice.times[step]});
@@ -188,9 +206,11 @@ void Flow::admit(Stream& s, State& state, int frames, int prompt_frames) const {
   std::iota(order.begin(), order.begin() + frames, cached);
   if (cached + frames <= limit) return;
 
-  const auto first_dropped = order.begin() + prompt_frames, last_dropped = order.end() - kRecentFrames;
+  const auto first_dropped = order.begin() + prompt_frames,
+             last_dropped = order.end() - kRecentFrames;
   std::vector<int32_t> gaps;
-  std::copy_if(first_dropped, last_dropped, std::back_inserter(gaps), [=](int row) { return row < limit; });
+  std::copy_if(first_dropped, last_dropped, std::back_inserter(gaps),
+               [=](int row) { return row < limit; });
   order.erase(first_dropped, last_dropped);
   std::vector<op::RowMove> moves;
   for (int32_t& row : order) {

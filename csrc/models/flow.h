@@ -11,6 +11,8 @@ struct VoicePrompt {
   std::vector<int32_t> tokens;
   std::vector<float> mel;        // [2 * tokens, 80]
   std::vector<float> embedding;  // empty stands for zeros
+
+  bool operator==(const VoicePrompt&) const = default;
 };
 
 class Flow {
@@ -59,7 +61,9 @@ class Flow {
   std::shared_ptr<const Voice> prepare(Stream& s, const VoicePrompt& prompt, int steps) const;
   // From the makers' prompt_cache.gguf.
   std::shared_ptr<const Voice> prepare(Stream& s, const GgufFile& cache) const;
-  static int cached_steps(const GgufFile& cache) { return cache.count("mtmd.prompt_cache.n_timesteps"); }
+  static int cached_steps(const GgufFile& cache) {
+    return cache.count("mtmd.prompt_cache.n_timesteps");
+  }
   static int cached_tokens(const GgufFile& cache);
 
   // One window of a turn.

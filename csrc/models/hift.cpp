@@ -15,14 +15,16 @@ std::vector<float> last_values(const std::vector<float>& values, size_t count) {
 
 }  // namespace
 
-Vocoder::ResidualBlock::ResidualBlock(const nn::Weights& weights, const std::string& name, int channels) {
+Vocoder::ResidualBlock::ResidualBlock(const nn::Weights& weights, const std::string& name,
+                                      int channels) {
   for (const int dilation : kDilations) {
     const auto snake = [&](int side) {
       const std::string alpha = join_text(name, ".activations", side, ".", units.size(), ".alpha");
       return Activation{.kind = Activation::kSnake, .alpha = weights.vector(alpha, channels)};
     };
     const auto convolution = [&](int side) {
-      return weights.convolution(join_text(name, ".convs", side, ".", units.size()), channels, channels);
+      return weights.convolution(join_text(name, ".convs", side, ".", units.size()), channels,
+                                 channels);
     };
     units.push_back({snake(1), snake(2), convolution(1), convolution(2), dilation});
   }
@@ -31,8 +33,13 @@ Vocoder::ResidualBlock::ResidualBlock(const nn::Weights& weights, const std::str
 void Vocoder::ResidualBlock::forward(Stream& s, Tensor y, Tensor x) const {
   for (const Unit& unit : units) {
     ScratchScope scope(s);
-    const Tensor inner = unit.first(s, x, {.dilation = unit.dilation, .padding = unit.first.same(unit.dilation), .before = unit.first_snake});
-    x = unit.second(s, inner, {.y = y, .padding = unit.second.same(), .before = unit.second_snake, .residual = x});
+    const Tensor inner = unit.first(s, x,
+                                    {.dilation = unit.dilation,
+                                     .padding = unit.first.same(unit.dilation),
+                                     .before = unit.first_snake});
+    x = unit.second(
+        s, inner,
+        {.y = y, .padding = unit.second.same(), .before = unit.second_snake, .residual = x});
   }
 }
 
@@ -41,7 +48,8 @@ Vocoder::Vocoder(const nn::Weights& weights, int mel_bins) {
   const nn::Weights precise = weights.with(Tolerance::kFloat);
   int channels = mel_bins;
   for (int index = 0; index <= 8; index += 2) {
-    pitch_layers_.push_back(precise.convolution(join_text("f0_predictor.condnet.", index), channels));
+    pitch_layers_.push_back(
+        precise.convolution(join_text("f0_predictor.condnet.", index), channels));
     channels = pitch_layers_.back().outputs();
   }
   pitch_output_ = precise.linear("f0_predictor.classifier", channels, 1);
@@ -55,11 +63,14 @@ Vocoder::Vocoder(const nn::Weights& weights, int mel_bins) {
     const int index = stages_.size();
     const std::string up = join_text("ups.", index);
     const int kernel = weights.file.tensor(up + ".weight", {channels, -1, -1}).shape[2];
-    if (kernel < stride + 2) weights.file.reject("tensor ", up, ".weight has only ", kernel, " taps");
+    if (kernel < stride + 2)
+      weights.file.reject("tensor ", up, ".weight has only ", kernel, " taps");
     source_stride /= stride;
-    Stage stage = {stride, (kernel - stride) / 2, source_stride, weights.transposed_convolution(up, channels, stride)};
+    Stage stage = {stride, (kernel - stride) / 2, source_stride,
+                   weights.transposed_convolution(up, channels, stride)};
     channels = stage.up.outputs() / stride;
-    stage.source_down = precise.convolution(join_text("source_downs.", index), 2 * op::kStftBins, channels);
+    stage.source_down =
+        precise.convolution(join_text("source_downs.", index), 2 * op::kStftBins, channels);
     stage.source_block = {weights, join_text("source_resblocks.", index), channels};
     for (int block = 0; block < 3; ++block) {
       stage.blocks[block] = {weights, join_text("resblocks.", 3 * index + block), channels};
@@ -81,12 +92,14 @@ Tensor Vocoder::source(Stream& s, Tensor mel, NoiseCursor noise) const {
   const Tensor pitch = pitch_output_(s, x);
   s.tap("vocoder.f0", pitch);
   const Tensor y = s.scratch(mel.rows, op::kFrameSamples);
-  s.run(op::HarmonicSource{y, pitch, harmonic_weights_, harmonic_bias_, s.upload<NoiseCursor>({&noise, 1}).data()});
+  s.run(op::HarmonicSource{y, pitch, harmonic_weights_, harmonic_bias_,
+                           s.upload<NoiseCursor>({&noise, 1}).data()});
   return y;
 }
 
 Tensor Vocoder::upsample(Stream& s, const Stage& stage, Tensor x, Tensor spectrum) const {
-  const Tensor phases = stage.up(s, x, {.padding = stage.up.weight.taps - 1, .before = {Activation::kLeakyRelu, 0.1f}});
+  const Tensor phases = stage.up(
+      s, x, {.padding = stage.up.weight.taps - 1, .before = {Activation::kLeakyRelu, 0.1f}});
   // The last stage has the spectrum's one extra row, and gets it by reflection.
   const int extra = stage.source_stride == 1;
   const Tensor y = phases.with_columns(phases.columns / stage.stride)
@@ -95,7 +108,8 @@ Tensor Vocoder::upsample(Stream& s, const Stage& stage, Tensor x, Tensor spectru
 
   const Tensor mean = s.scratch(y.rows, y.columns);
   ScratchScope scope(s);
-  const Tensor branch = stage.source_down(s, spectrum, {.stride = stage.source_stride, .padding = stage.source_stride / 2});
+  const Tensor branch = stage.source_down(
+      s, spectrum, {.stride = stage.source_stride, .padding = stage.source_stride / 2});
   stage.source_block.forward(s, branch, branch);
   s.run(op::Combine{y, y, branch});
 
@@ -114,7 +128,8 @@ Tensor Vocoder::filter(Stream& s, Tensor mel, Tensor source) const {
   Tensor x = input_(s, mel, {.padding = input_.same()});
   for (const Stage& stage : stages_) x = upsample(s, stage, x, spectrum);
   const Tensor wave = s.scratch(mel.rows, op::kFrameSamples);
-  s.run(op::InverseStft{wave, output_(s, x, {.padding = output_.same(), .before = {Activation::kLeakyRelu, 0.01f}})});
+  s.run(op::InverseStft{
+      wave, output_(s, x, {.padding = output_.same(), .before = {Activation::kLeakyRelu, 0.01f}})});
   return wave;
 }
 
@@ -125,9 +140,11 @@ std::vector<float> Vocoder::window(Stream& s, State& state, std::span<const floa
   std::vector<float> joined = state.mel;
   joined.insert(joined.end(), new_mel.begin(), new_mel.end());
   const Tensor mel = s.upload_rows(joined, input_.weight.inputs);
-  OMNI_CHECK(final || mel.rows >= kOverlapFrames, "a window of ", mel.rows, " frames is too short to carry on from");
+  OMNI_CHECK(final || mel.rows >= kOverlapFrames, "a window of ", mel.rows,
+             " frames is too short to carry on from");
 
-  const Tensor excitation = source(s, mel, {RandomStream::named("hift.noise", seed), state.first_frame * op::kFrameSamples});
+  const Tensor excitation = source(
+      s, mel, {RandomStream::named("hift.noise", seed), state.first_frame * op::kFrameSamples});
   s.write(excitation.data, state.source.data(), state.source.size() * sizeof(float));
   s.tap("vocoder.source", excitation);
   std::vector<float> wave = s.download(filter(s, mel, excitation));

@@ -32,8 +32,9 @@ void load_encoder(Stream& s, const GgufFile& file, int tokens, Conformer::State&
   ScratchScope scope(s);
   auto& [low, high] = state.stacks;
   const CacheLayout& layout = low.cache.layout;
-  const StoredTensor& keys = file.tensor("prompt_cache.conformer_att_cache",
-                                         {layout.layers + high.cache.layout.layers, layout.heads, 2 * tokens, 2 * layout.head_size});
+  const StoredTensor& keys = file.tensor(
+      "prompt_cache.conformer_att_cache",
+      {layout.layers + high.cache.layout.layers, layout.heads, 2 * tokens, 2 * layout.head_size});
   // The layers over tokens hold their rows twice over, to be as long as those over frames.
   low.length = tokens;
   high.length = 2 * tokens;
@@ -45,7 +46,8 @@ void load_encoder(Stream& s, const GgufFile& file, int tokens, Conformer::State&
   }
   file.release(keys);
 
-  const StoredTensor& stored = file.tensor("prompt_cache.conformer_cnn_cache", {low.tail.rows + high.tail.rows, low.tail.columns});
+  const StoredTensor& stored = file.tensor("prompt_cache.conformer_cnn_cache",
+                                           {low.tail.rows + high.tail.rows, low.tail.columns});
   const Tensor tails = s.upload_rows(stored.values(), low.tail.columns);
   nn::copy(s, low.tail, tails.first_rows(low.tail.rows));
   nn::copy(s, high.tail, tails.last_rows(high.tail.rows));
@@ -55,9 +57,11 @@ void load_estimator(Stream& s, const GgufFile& file, int frames, const Dit::Stat
   ScratchScope scope(s);
   const CacheLayout& layout = state.caches[0].layout;
   const int width = state.tails.columns, history = Dit::kTailRows / Dit::kBranches;
-  const StoredTensor& keys = file.tensor("prompt_cache.estimator_att_cache",
-                                         {Dit::kBranches, layout.layers * layout.heads, frames, 2 * layout.head_size});
-  const StoredTensor& stored = file.tensor("prompt_cache.estimator_cnn_cache", {Dit::kBranches, layout.layers, history, 2 * width});
+  const StoredTensor& keys =
+      file.tensor("prompt_cache.estimator_att_cache",
+                  {Dit::kBranches, layout.layers * layout.heads, frames, 2 * layout.head_size});
+  const StoredTensor& stored = file.tensor("prompt_cache.estimator_cnn_cache",
+                                           {Dit::kBranches, layout.layers, history, 2 * width});
   const Tensor tails = s.upload_rows(stored.values(), 2 * width);
   for (int item = 0; item < Dit::kBranches * layout.layers; ++item) {
     const int branch = item / layout.layers, layer = item % layout.layers;
@@ -73,17 +77,19 @@ void load_estimator(Stream& s, const GgufFile& file, int frames, const Dit::Stat
 }  // namespace
 
 int Flow::cached_tokens(const GgufFile& cache) {
-  const int tokens = cache.tensor("prompt_cache.conformer_att_cache", {-1, -1, -1, -1}).shape[2] / 2;
+  const int tokens =
+      cache.tensor("prompt_cache.conformer_att_cache", {-1, -1, -1, -1}).shape[2] / 2;
   if (tokens > kMaxPromptTokens || cached_steps(cache) > kMaxSteps) {
-    cache.reject("it holds ", tokens, " tokens at ", cached_steps(cache), " steps, past the limits of ",
-                 kMaxPromptTokens, " and ", kMaxSteps);
+    cache.reject("it holds ", tokens, " tokens at ", cached_steps(cache),
+                 " steps, past the limits of ", kMaxPromptTokens, " and ", kMaxSteps);
   }
   return tokens;
 }
 
 std::shared_ptr<const Flow::Voice> Flow::prepare(Stream& s, const GgufFile& cache) const {
   const int tokens = cached_tokens(cache);
-  const std::vector<float> embedding = cache.tensor("prompt_cache.spk_cb", {speaker_.weight.inputs}).values();
+  const std::vector<float> embedding =
+      cache.tensor("prompt_cache.spk_cb", {speaker_.weight.inputs}).values();
   const auto voice = make_streaming_voice(s, embedding, tokens, cached_steps(cache), kWindowTokens);
   load_encoder(s, cache, tokens, voice->start.encoder);
   load_estimator(s, cache, 2 * tokens, voice->start.estimator);

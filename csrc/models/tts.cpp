@@ -23,16 +23,20 @@ SpeechDecoder::SpeechDecoder(const nn::Weights& weights)
       audio_bos_(file_.integer("omni.audio_bos_row").value_or(defaults::kAudioBosRow)),
       text_eos_(file_.integer("omni.text_eos_row").value_or(defaults::kTextEosRow)),
       capacity_(file_.count("llama.context_length")),
-      attention_(parse_speech_attention(file_.text("omni.attention_type").value_or(defaults::kAttentionType), Fault::kModel)),
-      attention_window_(file_.integer("omni.attention_window") ? file_.count("omni.attention_window")
-                                                               : defaults::kAttentionWindow) {
+      attention_(parse_speech_attention(
+          file_.text("omni.attention_type").value_or(defaults::kAttentionType), Fault::kModel)),
+      attention_window_(file_.integer("omni.attention_window")
+                            ? file_.count("omni.attention_window")
+                            : defaults::kAttentionWindow) {
   const size_t width = stack_.width(), count = codes_.rows;
-  const StoredTensor& first = file_.tensor("projector_semantic.linear1.weight", {stack_.width(), -1});
+  const StoredTensor& first =
+      file_.tensor("projector_semantic.linear1.weight", {stack_.width(), -1});
   first_projection_ = weights.linear("projector_semantic.linear1", first.shape[1]);
   second_projection_ = weights.linear("projector_semantic.linear2", width, width);
 
   // Alone among the matrices, the head is stored with its outputs running fastest.
-  const std::vector<float> stored = file_.tensor("head_code.0.weight", {stack_.width(), codes_.rows}).values();
+  const std::vector<float> stored =
+      file_.tensor("head_code.0.weight", {stack_.width(), codes_.rows}).values();
   std::vector<float> head(stored.size());
   for (size_t i = 0; i < head.size(); ++i) head[i] = stored[i % width * count + i / width];
   head_ = weights.with(Tolerance::kEightBits).from_values(head, width);
@@ -45,7 +49,8 @@ SpeechDecoder::State SpeechDecoder::make_state(Arena& arena) const {
           .row = arena.array<CacheRow>(1).data()};
 }
 
-Tensor SpeechDecoder::condition(Stream& s, std::span<const int32_t> ids, Tensor hidden, bool text_eos) const {
+Tensor SpeechDecoder::condition(Stream& s, std::span<const int32_t> ids, Tensor hidden,
+                                bool text_eos) const {
   std::vector<int64_t> rows(ids.begin(), ids.end());
   if (text_eos) rows.push_back(text_eos_);
   rows.push_back(audio_bos_);
@@ -53,13 +58,15 @@ Tensor SpeechDecoder::condition(Stream& s, std::span<const int32_t> ids, Tensor 
   std::vector<float> values(rows.size() * width);
   for (size_t i = 0; i < rows.size(); ++i) {
     if (rows[i] < 0 || rows[i] >= text_embeddings_.shape[0]) {
-      file_.reject("speech needs row ", rows[i], " of emb_text, which has ", text_embeddings_.shape[0]);
+      file_.reject("speech needs row ", rows[i], " of emb_text, which has ",
+                   text_embeddings_.shape[0]);
     }
     text_embeddings_.read_row(rows[i], {&values[i * width], width});
   }
   const Tensor x = s.upload_rows(values, width);
   s.tap("tts.hidden", hidden);
-  const Tensor projected = second_projection_(s, first_projection_(s, hidden, {.after = nn::kRelu}));
+  const Tensor projected =
+      second_projection_(s, first_projection_(s, hidden, {.after = nn::kRelu}));
   const Tensor pairs = x.first_rows(ids.size());
   s.run(op::Combine{pairs, pairs, nn::normalize(s, projected, {Norm::kUnitLength, 1e-12f})});
   s.tap("tts.condition", x);
@@ -104,7 +111,8 @@ std::vector<int32_t> SpeechDecoder::draw(Stream& s, State& state, int count) con
     }
     s.tap("tts.logits", state.logits);
     s.run(op::SampleSpeech{state.logits, state.draws, state.row});
-    if (++issued % s.steps_ahead() == 0 || issued == count) s.read(&draws, state.draws, sizeof draws);
+    if (++issued % s.steps_ahead() == 0 || issued == count)
+      s.read(&draws, state.draws, sizeof draws);
   }
 
   const int fed = draws.draw - first_draw - progress.has_logits;

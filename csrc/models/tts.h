@@ -39,7 +39,9 @@ class SpeechDecoder {
   int attention_window() const { return attention_window_; }
   const Rope& rope() const { return stack_.rope(); }
 
-  size_t state_bytes() const { return stack_.cache_layout().bytes(capacity_ + SpeechDraws::kBurst); }
+  size_t state_bytes() const {
+    return stack_.cache_layout().bytes(capacity_ + SpeechDraws::kBurst);
+  }
   State make_state(Arena& arena) const;
 
   // A call's rows: the pairs, `text_eos` if asked for, and `audio_bos`. hidden: [ids, input_width].

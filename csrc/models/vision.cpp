@@ -49,8 +49,10 @@ void VisionEncoder::load_tower(const nn::Weights& weights) {
   const GgufFile& file = weights.file;
   const int width = file.count("clip.vision.embedding_length");
   const float epsilon = file.real("clip.vision.attention.layer_norm_epsilon").value_or(1e-6);
-  const StoredTensor& patch = file.tensor("v.patch_embd.weight", {width, 3, rule_.patch, rule_.patch});
-  patch_embedding_ = weights.with(Tolerance::kFloat).from_values(patch.values(), patch.size() / width);
+  const StoredTensor& patch =
+      file.tensor("v.patch_embd.weight", {width, 3, rule_.patch, rule_.patch});
+  patch_embedding_ =
+      weights.with(Tolerance::kFloat).from_values(patch.values(), patch.size() / width);
   patch_embedding_.bias = weights.vector("v.patch_embd.bias", width);
   positions_ = weights.table("v.position_embd.weight", -1, width);
   buckets_ = static_cast<int>(std::sqrt(positions_.rows));
@@ -64,7 +66,8 @@ void VisionEncoder::load_tower(const nn::Weights& weights) {
     layers_.push_back(
         {.attention_norm = weights.layer_norm(name + "ln1", width, epsilon),
          .mlp_norm = weights.layer_norm(name + "ln2", width, epsilon),
-         .qkv = weights.fused({{name + "attn_q", width}, {name + "attn_k", width}, {name + "attn_v", width}}, width),
+         .qkv = weights.fused(
+             {{name + "attn_q", width}, {name + "attn_k", width}, {name + "attn_v", width}}, width),
          .attention_out = weights.linear(name + "attn_out", width, width),
          .up = up,
          .down = weights.linear(name + (swapped ? "ffn_up" : "ffn_down"), up.outputs(), width),
@@ -91,8 +94,9 @@ void VisionEncoder::load_resampler(const nn::Weights& weights) {
   ScratchScope scope(s);
   Arena passing(s.backend());
   const nn::Weights once(weights.file, s, passing, Tolerance::kFloat);
-  const Tensor normalized = nn::normalize(s, s.upload_rows(query.values(), width),
-                                          once.layer_norm("resampler.ln_q", width, kResamplerEpsilon));
+  const Tensor normalized =
+      nn::normalize(s, s.upload_rows(query.values(), width),
+                    once.layer_norm("resampler.ln_q", width, kResamplerEpsilon));
   const nn::Linear project = once.linear("resampler.attn.q", width, width);
   queries_ = weights.keep(project(s, normalized));
   s.synchronize();
@@ -129,7 +133,8 @@ Tensor VisionEncoder::resample(Stream& s, Tensor x, Size grid) const {
 
   // Only the keys learn the positions: the column's in the first half, the row's in the second.
   const int half = memory.columns / 2, longest = std::max(grid.width, grid.height);
-  const Tensor table = longest <= buckets_ ? coordinates_ : s.upload_rows(coordinate_table(longest, half), half);
+  const Tensor table =
+      longest <= buckets_ ? coordinates_ : s.upload_rows(coordinate_table(longest, half), half);
   nn::add_gathered(s, memory.slice_columns(0, half), table,
                    for_each_patch(grid, [](int, int column) { return column; }));
   nn::add_gathered(s, memory.slice_columns(half, half), table,
@@ -137,9 +142,14 @@ Tensor VisionEncoder::resample(Stream& s, Tensor x, Size grid) const {
 
   const nn::KvCache cache(s.scratch(), resampler_layout_, x.rows);
   const std::vector<CacheRow> rows = cache.block_rows(0, x.rows);
-  s.run(op::Append{.k = keys_(s, memory), .v = values, .layout = cache.layout, .layer = 0, .rows = s.upload(rows).data()});
+  s.run(op::Append{.k = keys_(s, memory),
+                   .v = values,
+                   .layout = cache.layout,
+                   .layer = 0,
+                   .rows = s.upload(rows).data()});
   const Tensor mixed = s.scratch(queries_.rows, queries_.columns);
-  s.run(op::Attend{mixed, queries_, cache.layout, 0, s.upload(std::vector(queries_.rows, rows[0])).data()});
+  s.run(op::Attend{mixed, queries_, cache.layout, 0,
+                   s.upload(std::vector(queries_.rows, rows[0])).data()});
   const Tensor attended = attention_out_(s, mixed);
   s.tap("vision.attended", attended);
   return projection_(s, nn::normalize(s, attended, output_norm_));

@@ -20,7 +20,8 @@ std::vector<CacheRow> KvCache::block_rows(int first, int count) const {
   return rows;
 }
 
-void KvCache::move(Stream& s, const std::vector<op::RowMove>& moves, const Rope& rope, int turn) const {
+void KvCache::move(Stream& s, const std::vector<op::RowMove>& moves, const Rope& rope,
+                   int turn) const {
   if (moves.empty()) return;
   ScratchScope scope(s);
   s.run(op::Move{layout, data, capacity, s.upload(moves), rope, turn});
@@ -28,7 +29,8 @@ void KvCache::move(Stream& s, const std::vector<op::RowMove>& moves, const Rope&
 
 void KvCache::shift(Stream& s, int from, int to, int count, const Rope& rope) const {
   if (from == to) return;
-  OMNI_REQUIRE(to + count <= capacity, kContextFull, to + count, " rows do not fit in a cache of ", capacity);
+  OMNI_REQUIRE(to + count <= capacity, kContextFull, to + count, " rows do not fit in a cache of ",
+               capacity);
   std::vector<op::RowMove> moves;
   for (int i = 0; i < count; ++i) {
     const int row = to < from ? i : count - 1 - i;

@@ -23,7 +23,8 @@ struct KvCache {
   // The same, with each seeing all of them.
   std::vector<CacheRow> block_rows(int first, int count) const;
 
-  void move(Stream& s, const std::vector<op::RowMove>& moves, const Rope& rope = {}, int turn = 0) const;
+  void move(Stream& s, const std::vector<op::RowMove>& moves, const Rope& rope = {},
+            int turn = 0) const;
   // Moves `count` rows, which may overlap their destination. With RoPE the keys turn as far.
   void shift(Stream& s, int from, int to, int count, const Rope& rope = {}) const;
 };

@@ -5,7 +5,8 @@ namespace omni::nn {
 Tensor Linear::operator()(Stream& s, Tensor x, op::Linear options) const {
   if (!options.y) {
     const int reach = options.dilation * (weight.taps - 1);
-    options.y = s.scratch((x.rows + 2 * options.padding - reach - 1) / options.stride + 1, outputs());
+    options.y =
+        s.scratch((x.rows + 2 * options.padding - reach - 1) / options.stride + 1, outputs());
   }
   options.x = x;
   options.weight = &weight;

@@ -13,7 +13,8 @@ int Weights::count(const std::string& prefix, const std::string& suffix) const {
 
 CacheLayout Weights::cache_layout(int layers, int heads, int width) const {
   if (heads < 1 || width % heads || width / heads > reference::kMaxHeadSize) {
-    file.reject("a width of ", width, " does not make ", heads, " heads of at most ", reference::kMaxHeadSize);
+    file.reject("a width of ", width, " does not make ", heads, " heads of at most ",
+                reference::kMaxHeadSize);
   }
   return {stream.backend().cache_dtype(), layers, heads, width / heads};
 }
@@ -43,6 +44,7 @@ Norm Weights::rms_norm(const std::string& name, int width, float epsilon) const 
 }
 
 Linear Weights::fused(const std::vector<std::pair<std::string, int>>& parts, int inputs) const {
+  stream.poll();
   MatrixSource source = {.inputs = inputs, .tolerance = tolerance_};
   std::vector<float> bias;
   for (const auto& [name, outputs] : parts) {
@@ -86,7 +88,8 @@ Linear Weights::transposed_convolution(const std::string& name, int inputs, int 
   const std::vector<float> from = stored.values();
   std::vector<float> to(stride * channels * taps * inputs);
   for (size_t index = 0; index < from.size(); ++index) {
-    const size_t k = index % kernel, channel = index / kernel % channels, input = index / kernel / channels;
+    const size_t k = index % kernel, channel = index / kernel % channels,
+                 input = index / kernel / channels;
     const size_t output = k % stride * channels + channel, tap = taps - 1 - k / stride;
     to[(output * taps + tap) * inputs + input] = from[index];
   }

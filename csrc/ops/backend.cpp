@@ -93,8 +93,12 @@ int MatrixSource::outputs() const {
   return total;
 }
 
-void Stream::run(const Op& op) {
+void Stream::poll() const {
   if (should_stop && (*should_stop)()) throw Interrupted();
+}
+
+void Stream::run(const Op& op) {
+  poll();
   std::visit([](const auto& each) { check(each); }, op);
   issue(op);
 }

@@ -66,6 +66,8 @@ class Stream {
 
   // Checks the op's shapes, once for all backends, and issues it.
   void run(const Op& op);
+  // Throws Interrupted if `should_stop` says so. `run` does this first.
+  void poll() const;
 
   // `host` may be reused as soon as this returns.
   virtual void write(void* device, const void* host, size_t bytes) = 0;

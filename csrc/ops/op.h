@@ -74,9 +74,9 @@ struct SpeechDraws {
   static constexpr int kAlwaysKept = 3;
 
   RandomStream random;
-  float temperature = 0;       // 0 is greedy
-  int32_t filtered = 0;        // whether top-k and top-p apply once there is a history
-  int32_t draw = 0;            // counted from the start of the turn
+  float temperature = 0;         // 0 is greedy
+  int32_t filtered = 0;          // whether top-k and top-p apply once there is a history
+  int32_t draw = 0;              // counted from the start of the turn
   int32_t end_barred_until = 0;  // the first `draw` that may end the call
   int32_t history_length = 0;
   int32_t history[kHistory] = {};  // a ring
@@ -217,7 +217,8 @@ struct Stft {
   Tensor y, x;
 };
 
-// x: [rows, 18], log-magnitudes and then phases before their sine; y: dense, 4 * (rows - 1) samples.
+// x: [rows, 18], log-magnitudes and then phases before their sine; y: dense, 4 * (rows - 1)
+// samples.
 struct InverseStft {
   static constexpr const char* kName = "inverse_stft";
   Tensor y, x;

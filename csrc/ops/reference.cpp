@@ -77,7 +77,8 @@ void apply(const op::Linear& op, int first, int last) {
   const int inputs = op.weight->inputs;
   std::vector<float> x(op.x.size());
   for (int t = 0; t < op.x.rows; ++t) {
-    for (int i = 0; i < inputs; ++i) x[size_t(t) * inputs + i] = activate(op.before, op.x.row(t)[i], i);
+    for (int i = 0; i < inputs; ++i)
+      x[size_t(t) * inputs + i] = activate(op.before, op.x.row(t)[i], i);
   }
   std::vector<float> weights(op.weight->taps * inputs);
   for (int output = first; output < last; ++output) {
@@ -143,7 +144,8 @@ void apply(const op::Append& op, int first, int last) {
   for (int t = first; t < last; ++t) {
     const CacheRow& row = op.rows[t];
     rope_angles(op.rope, size, row.position, angles);
-    for (int start = 0; start < op.q.columns; start += size) prepare(op.q.row(t) + start, op.q_norm);
+    for (int start = 0; start < op.q.columns; start += size)
+      prepare(op.q.row(t) + start, op.q_norm);
     for (int head = 0; head < op.layout.heads; ++head) {
       prepare(op.k.row(t) + head * size, op.k_norm);
       for (const int is_value : {0, 1}) {

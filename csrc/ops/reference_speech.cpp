@@ -37,7 +37,9 @@ void keep_likeliest(std::span<float> logits) {
 int pick(std::span<const float> logits, const SpeechDraws& draws) {
   int best = std::ranges::max_element(logits) - logits.begin();
   if (draws.temperature == 0) return best;
-  const auto uniform = [&](int id) { return draws.random.uniform(logits.size() * draws.draw + id); };
+  const auto uniform = [&](int id) {
+    return draws.random.uniform(logits.size() * draws.draw + id);
+  };
   const auto score = [&](int id) { return logits[id] - std::log(-std::log(uniform(id))); };
   float best_score = score(best);
   for (int id = 0; id < std::ssize(logits); ++id) {
@@ -123,7 +125,8 @@ void harmonic_source(const op::HarmonicSource& op, int first, int last) {
     return kFrameSamples * (rate - std::floor(rate));
   };
   double phases[kHarmonics];  // in cycles, at the middle of the frame
-  for (int h = 0; h < kHarmonics; ++h) phases[h] = (h + 1.0) * pitch(0) / op::kSampleRate * kFrameSamples;
+  for (int h = 0; h < kHarmonics; ++h)
+    phases[h] = (h + 1.0) * pitch(0) / op::kSampleRate * kFrameSamples;
   for (int frame = 0; frame < last; ++frame) {
     double slopes[2][kHarmonics];  // cycles a sample, before and after the middle
     for (int h = 0; h < kHarmonics; ++h) {
@@ -138,10 +141,12 @@ void harmonic_source(const op::HarmonicSource& op, int first, int last) {
       const double offset = n + 0.5 - kFrameSamples / 2;
       float sum = *op.bias;
       for (int h = 0; h < kHarmonics; ++h) {
-        const float noise = op.noise->random.normal(kHarmonics * (op.noise->first_sample + sample) + h);
+        const float noise =
+            op.noise->random.normal(kHarmonics * (op.noise->first_sample + sample) + h);
         const double phase = phases[h] + offset * slopes[offset > 0][h];
         const float angle = kTurn * (phase - std::rint(phase));
-        sum += op.weights[h] * (voiced ? 0.1f * std::sin(angle) + 0.003f * noise : 0.1f / 3 * noise);
+        sum +=
+            op.weights[h] * (voiced ? 0.1f * std::sin(angle) + 0.003f * noise : 0.1f / 3 * noise);
       }
       op.y.data[sample] = std::tanh(sum);
     }

@@ -69,7 +69,8 @@ class QueryTile {
   // `count` whole rows of the cache as consecutive words.
   const float* stage_rows(const std::byte* rows, int first, int count) {
     const int64_t start = int64_t{first} * size_;
-    if (kPerWord == 1 && job_.dtype == DType::kF32) return reinterpret_cast<const float*>(rows) + start;
+    if (kPerWord == 1 && job_.dtype == DType::kF32)
+      return reinterpret_cast<const float*>(rows) + start;
     const int end = count * size_;
     const auto read = [&](int i) {
       return i < end ? load_cached(job_.dtype, rows, start + i, end - i) : Floats{};
@@ -99,7 +100,8 @@ class QueryTile {
     const int depth = size_ / kPerWord;
     for_each_tile(count, [&]<int kRows>(int key) {
       Floats sums[kRows][kVectors] = {};
-      multiply_tile<kFormat>(sums, keys + key * depth, depth, 1, reinterpret_cast<const char*>(queries_), depth);
+      multiply_tile<kFormat>(sums, keys + key * depth, depth, 1,
+                             reinterpret_cast<const char*>(queries_), depth);
       store_tile(scores_ + key * kWidth, sums);
     });
   }
@@ -128,7 +130,8 @@ class QueryTile {
       };
       for (int key = 0; key < count; key += kPerWord) {
         const Floats low = weight(key);
-        store(column + key / kPerWord * kWidth, kPerWord == 1 ? low : zip_pairs(low, weight(key + 1)));
+        store(column + key / kPerWord * kWidth,
+              kPerWord == 1 ? low : zip_pairs(low, weight(key + 1)));
       }
       top_[v] = top;
       total_[v] = total;
@@ -136,13 +139,15 @@ class QueryTile {
   }
 
   void mix(int first, int count) {
-    const float* values = kPerWord == 1 ? stage_rows(job_.values, first, count) : stage_value_pairs(first, count);
+    const float* values =
+        kPerWord == 1 ? stage_rows(job_.values, first, count) : stage_value_pairs(first, count);
     for_each_tile(size_, [&]<int kRows>(int i) {
       Floats sums[kRows][kVectors];
       OMNI_UNROLL
       for (int r = 0; r < kRows; ++r) {
         OMNI_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = load(outputs_ + (i + r) * kWidth + v * kLanes) * decay_[v];
+        for (int v = 0; v < kVectors; ++v)
+          sums[r][v] = load(outputs_ + (i + r) * kWidth + v * kLanes) * decay_[v];
       }
       multiply_tile<kFormat>(sums, values + i, 1, size_, reinterpret_cast<const char*>(scores_),
                              (count + kPerWord - 1) / kPerWord);
@@ -249,7 +254,8 @@ OMNI_INLINE void attend_along_heads(const AttentionJob& job, const Load& load_ro
     }
   }
   for (int q = 0; q < job.count; ++q) {
-    for (int i = 0; i < size; i += kLanes) store(job.outputs[q] + i, load(job.outputs[q] + i) / totals[q]);
+    for (int i = 0; i < size; i += kLanes)
+      store(job.outputs[q] + i, load(job.outputs[q] + i) / totals[q]);
   }
 }
 
@@ -257,7 +263,8 @@ void attend_few(const AttentionJob& job) {
   if (job.dtype == DType::kF32) {
     attend_along_heads(job, [](const std::byte* rows, int64_t at) { return load(rows + 4 * at); });
   } else {
-    attend_along_heads(job, [](const std::byte* rows, int64_t at) { return load_halves(rows + 2 * at); });
+    attend_along_heads(
+        job, [](const std::byte* rows, int64_t at) { return load_halves(rows + 2 * at); });
   }
 }
 

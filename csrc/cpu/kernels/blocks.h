@@ -30,7 +30,8 @@ class PanelReader {
       at_ += kSuperHeaderBytes * kBlockWidth;
     }
     OMNI_UNROLL
-    for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(at_ + kFetchAhead + line, 0, 2);
+    for (int line = 0; line < kBytes; line += 64)
+      __builtin_prefetch(at_ + kFetchAhead + line, 0, 2);
     OMNI_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
       read_codes(at_ + 4 * kLanes * v, groups[v].codes);
@@ -56,7 +57,8 @@ class PanelReader {
       if constexpr (kBits == 5 || kBits == 6) {
         const int bit = q * (kBits - 4), shift = 4 - bit % 8;
         const Words high = load<Words>(at + (4 + bit / 8) * 4 * kBlockWidth);
-        codes[q] |= (shift > 0 ? high << shift : high >> -shift) & (kBits == 5 ? 0x10101010 : 0x30303030);
+        codes[q] |=
+            (shift > 0 ? high << shift : high >> -shift) & (kBits == 5 ? 0x10101010 : 0x30303030);
       }
     }
   }
@@ -69,7 +71,8 @@ class PanelReader {
                     (kBits == 6 ? scale : -load_halves(header_ + 2 * (kBlockWidth + column)));
     } else {
       group.scale = load_halves(at + 2 * column);
-      group.shift = kOffset ? group.scale * float{-kOffset} : load_halves(at + 2 * (kBlockWidth + column));
+      group.shift =
+          kOffset ? group.scale * float{-kOffset} : load_halves(at + 2 * (kBlockWidth + column));
     }
   }
 
@@ -105,7 +108,8 @@ void multiply_blocks(const BlockJob& job) {
       Floats row[kBlockVectors];
       OMNI_UNROLL
       for (int v = 0; v < kBlockVectors; ++v) {
-        row[v] = accumulate<PanelReader<kType>::kBits>(load(sums + r * kBlockWidth + v * kLanes), weights[v], *x);
+        row[v] = accumulate<PanelReader<kType>::kBits>(load(sums + r * kBlockWidth + v * kLanes),
+                                                       weights[v], *x);
       }
       OMNI_UNROLL
       for (int v = 0; v < kBlockVectors; ++v) store(sums + r * kBlockWidth + v * kLanes, row[v]);

@@ -77,7 +77,8 @@ void multiply_dense(const DenseJob& job) {
       const float* x = job.x + first * job.row_step + tap * job.tap_step;
       const char* panel = static_cast<const char*>(job.panel) + tap * depth * kStepBytes;
       if (lines_left > 0) {
-        multiply_tile<kFormat, kRows, kDenseVectors, true>(sums, x, job.row_step, 1, panel, depth, next);
+        multiply_tile<kFormat, kRows, kDenseVectors, true>(sums, x, job.row_step, 1, panel, depth,
+                                                           next);
         next += 64 * depth;
       } else {
         multiply_tile<kFormat>(sums, x, job.row_step, 1, panel, depth);

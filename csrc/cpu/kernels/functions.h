@@ -21,8 +21,8 @@ OMNI_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
 OMNI_INLINE Floats exp2(Floats x) {
   x = min(max(x, splat(-127.0f)), splat(126.0f));
   const Ints whole = round_to_ints(x);
-  const Floats series = polynomial(x - to_floats(whole), 1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f,
-                                   5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f);
+  const Floats series = polynomial(x - to_floats(whole), 1.5403530e-4f, 1.3333558e-3f,
+                                   9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f);
   return series * (Floats)((whole + 127) << 23);
 }
 

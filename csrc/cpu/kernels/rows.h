@@ -64,7 +64,8 @@ void finish(const op::Linear& op, float* sums, int width, int row, int rows, int
         if (bias) value += load_some(bias + at, count);
         value = activate(value, at, count);
         if (gate) value *= load_some(gate + at, count);
-        if (residual.data) value += load_some(residual.data + (row + r) * residual.stride + at, count);
+        if (residual.data)
+          value += load_some(residual.data + (row + r) * residual.stride + at, count);
         store_some(y.data + (row + r) * y.stride + at, value, count);
       }
     }
@@ -81,7 +82,8 @@ void normalize(const Norm& norm, const Activation& after, const float* x, int co
     mean = sum_lanes(sums) / count;
   }
   Floats squares = {};
-  for (int i = 0; i < whole; i += kLanes) squares = fma(load(x + i) - mean, load(x + i) - mean, squares);
+  for (int i = 0; i < whole; i += kLanes)
+    squares = fma(load(x + i) - mean, load(x + i) - mean, squares);
   float total = sum_lanes(squares);
   for (int i = whole; i < count; ++i) total += (x[i] - mean) * (x[i] - mean);
 

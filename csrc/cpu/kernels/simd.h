@@ -134,7 +134,8 @@ OMNI_INLINE Floats to_pairs(Floats first, Floats second) {
 }
 // Lane i pairs low[i] with high[i].
 OMNI_INLINE Floats zip_pairs(Floats low, Floats high) {
-  const Ints order = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+  const Ints order =
+      Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
   return (Floats)_mm512_permutexvar_epi16((Native)order, (Native)to_pairs(low, high));
 }
 OMNI_INLINE Floats fma_pairs(Floats a, Floats b, Floats c) {

@@ -1,3 +1,5 @@
 from . import blocks as blocks
 from . import media as media
+from . import probe as probe
+from . import runtime as runtime
 from . import text as text

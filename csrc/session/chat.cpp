@@ -1,0 +1,211 @@
+// Chat: every reply answers the whole history, of which the cache keeps what it can.
+#include <algorithm>
+
+#include "session/conversation.h"
+#include "session/prompt.h"
+#include "session/reply_text.h"
+
+namespace omni {
+namespace {
+
+constexpr int kDefaultContext = 8192;
+constexpr int kDefaultMaxTokens = 4096;
+constexpr const char* kRoleNames[] = {"system", "user", "assistant"};
+
+std::string_view trim_newlines(std::string_view text, bool both_ends) {
+  while (text.starts_with('\n')) text.remove_prefix(1);
+  while (both_ends && text.ends_with('\n')) text.remove_suffix(1);
+  return text;
+}
+
+// Reduces an assistant's content to what follows its last </think>, and returns the reasoning.
+std::string split_reasoning(std::vector<Part>& parts) {
+  constexpr std::string_view kOpen = "<think>", kClose = "</think>";
+  for (auto part = parts.end(); part != parts.begin();) {
+    auto* words = std::get_if<TextPart>(&*--part);
+    if (!words || words->text.find(kClose) == std::string::npos) continue;
+    const std::string whole = words->text;
+    std::string_view thought = std::string_view(whole).substr(0, whole.find(kClose));
+    if (const size_t open = thought.rfind(kOpen); open != thought.npos)
+      thought.remove_prefix(open + kOpen.size());
+    words->text =
+        trim_newlines(std::string_view(whole).substr(whole.rfind(kClose) + kClose.size()), false);
+    parts.erase(parts.begin(), part);
+    return std::string(trim_newlines(thought, true));
+  }
+  return "";
+}
+
+class Chat final : public Conversation {
+ public:
+  explicit Chat(SessionState& shared)
+      : shared_(shared),
+        model_(shared.model),
+        context_(shared.context),
+        limit_(shared.options.context.value_or(kDefaultContext)) {
+    OMNI_CHECK(shared.options.window.policy <= Window::kOff,
+               "chat has no window; use streaming or duplex, or a larger context");
+    if (!shared.options.fit_context) context_.reserve(limit_);
+  }
+
+  Steps prefill(const Message& message) override {
+    OMNI_CHECK(!message.chunk, "chunks are for streaming; in chat, give the whole sound");
+    OMNI_CHECK(!history_.empty() || message.role != Role::kAssistant,
+               "the first message must be the system's or the user's");
+    std::vector<Message> longer = history_;
+    longer.push_back(message);
+    lay_out(longer, {{}, Settings(Mode::kChat, {}), shared_.speaks()});  // refuses what cannot fit
+    history_ = std::move(longer);
+    co_return;
+  }
+
+  Steps generate(const Request& request) override {
+    const ReplyOptions& options = request.options;
+    const std::vector<Row> rows = lay_out(history_, request);
+    const int wanted = options.read_aloud ? 0 : options.max_tokens.value_or(kDefaultMaxTokens);
+    const int most = std::min<int>(wanted, limit_ - rows.size() + 1);  // the last is not fed
+    if (shared_.options.fit_context) context_.reserve(rows.size() + most);
+
+    ReplyText text(model_, shared_.events);
+    Group group;
+    EndReason reason = EndReason::kEnd;
+    try {
+      if (options.read_aloud) {
+        co_await recite(rows, text, group);
+      } else {
+        context_.assign(rows, rows.size() - 1);
+        co_await write(request, most, text, group, reason);
+      }
+      text.finish();
+      if (request.speak) {
+        co_await shared_.speaker->read(group, request.settings);
+        if (shared_.speaker->was_cut()) reason = EndReason::kLimit;
+      }
+    } catch (const Interrupted&) {
+      text.finish();
+      reason = EndReason::kInterrupted;
+    }
+    history_.push_back({Role::kAssistant, {TextPart{text.answer()}}});
+    shared_.end_turn(reason);
+  }
+
+  std::any snapshot() const override { return history_; }
+  void restore(const std::any& snapshot) override {
+    history_ = std::any_cast<std::vector<Message>>(snapshot);
+  }
+
+ private:
+  std::vector<Row> lay_out(std::vector<Message> messages, const Request& request) const {
+    const SessionOptions& options = shared_.options;
+    if (messages.front().role != Role::kSystem) {
+      if (request.speak && options.voice.clip) {
+        messages.insert(messages.begin(),
+                        {Role::kSystem, voice_prompt(*options.voice.clip, options.system)});
+      } else if (options.system) {
+        messages.insert(messages.begin(), {Role::kSystem, {TextPart{*options.system}}});
+      }
+    }
+    const VisionEncoder* vision = model_.networks().vision.get();
+    PromptStyle style = {
+        .max_slices = options.max_slices.value_or(
+            vision && !options.omni_mode ? vision->slice_rule().max_slices : 1),
+        .image_ids = options.image_ids.value_or(vision && vision->uses_image_ids()),
+        .separator = options.omni_mode ? "" : "\n",
+        .stream_input = options.stream_input};
+    bool has_audio = false;
+    for (const Message& message : messages) {
+      style.padded_frames = std::max(style.padded_frames, longest_piece(message.parts));
+      for (const Part& part : message.parts) has_audio |= std::holds_alternative<AudioPart>(part);
+    }
+
+    Prompt prompt(model_, style);
+    const std::optional<std::string>& recited = request.options.read_aloud;
+    for (Message& message : messages) {
+      prompt.markup(join_text("<|im_start|>", kRoleNames[static_cast<int>(message.role)], "\n"));
+      if (message.role == Role::kAssistant) {
+        const std::string reasoning = split_reasoning(message.parts);
+        if (&message == &messages.back() && !recited && model_.markers().think != kNoToken) {
+          prompt.markup("<think>\n");
+          prompt.text({reasoning});
+          prompt.markup("\n</think>\n\n");
+        }
+      }
+      prompt.content(message.parts);
+      prompt.markup("<|im_end|>\n");
+    }
+    prompt.reply_header(request.options.think && !recited,
+                        request.speak || has_audio || request.options.tts_template.value_or(false));
+    if (recited) prompt.text({*recited});
+
+    std::vector<Row> rows = prompt.finish();
+    OMNI_REQUIRE(std::ssize(rows) <= limit_, kContextFull, "the prompt has ", rows.size(),
+                 " rows, but the context holds ", limit_,
+                 "; shorten the input or ask for a larger context");
+    return rows;
+  }
+
+  // The text is in the prompt, after its last <|tts_bos|>.
+  Steps recite(const std::vector<Row>& rows, ReplyText& text, Group& group) {
+    size_t first = rows.size();
+    while (rows[first - 1].key != model_.markers().tts_bos) --first;
+    context_.assign(rows, first);
+    co_await context_.flush({.hidden_rows = static_cast<int>(rows.size() - first)});
+    for (size_t row = first; row < rows.size(); ++row) {
+      group.ids.push_back(rows[row].key);
+      text.add(rows[row].key);
+    }
+    group.hidden = std::move(context_.hidden);
+  }
+
+  Steps write(const Request& request, int most, ReplyText& text, Group& group, EndReason& reason) {
+    const Markers& markers = model_.markers();
+    const std::optional<Tokens>& forced = request.options.force_tokens;
+    if (forced) most = std::min<int>(most, forced->size());
+    Tokens& reply = shared_.chosen;
+    std::optional<size_t> spoken_count;  // before the last <|tts_eos|>
+
+    reason = EndReason::kLimit;
+    co_await context_.flush({.logits = true});
+    while (std::ssize(reply) < most) {
+      std::vector<float> logits = context_.logits;
+      apply_chat_rules(logits, request.settings, markers, reply);
+      const Token token =
+          forced ? (*forced)[reply.size()] : shared_.random.draw(logits, request.settings);
+      reply.push_back(token);
+      if (token == markers.im_end || token == markers.end_of_text) {
+        reason = EndReason::kEnd;
+        break;
+      }
+      const bool is_spoken = text.add(token) && request.speak;
+      text.release();
+      if (token == markers.tts_eos) spoken_count = group.ids.size();
+      if (std::ssize(reply) == most) break;
+
+      context_.push(token);
+      co_await context_.flush({.logits = true, .hidden_rows = is_spoken});
+      if (is_spoken && token == markers.tts_bos) {
+        group = Group();
+        spoken_count.reset();
+      } else if (is_spoken) {
+        group.ids.push_back(token);
+        group.hidden.insert(group.hidden.end(), context_.hidden.begin(), context_.hidden.end());
+      }
+    }
+    group.ids.resize(spoken_count.value_or(group.ids.size()));
+    group.hidden.resize(group.ids.size() * model_.decoder().stack.width());
+  }
+
+  SessionState& shared_;
+  const Model& model_;
+  Context& context_;
+  int limit_;
+  std::vector<Message> history_;
+};
+
+}  // namespace
+
+std::unique_ptr<Conversation> make_chat(SessionState& shared) {
+  return std::make_unique<Chat>(shared);
+}
+
+}  // namespace omni

@@ -1,0 +1,85 @@
+#include "session/context.h"
+
+#include <algorithm>
+
+namespace omni {
+namespace {
+
+// Bounds a pass's scratch, and the work that an interruption loses.
+constexpr int kPassRows = 288;
+
+}  // namespace
+
+void Context::reserve(int rows) {
+  if (rows > cache_.capacity) {
+    const CacheLayout& layout = model_.decoder().stack.cache_layout();
+    model_.require_memory(layout.bytes(rows) - layout.bytes(cache_.capacity),
+                          join_text("a context of ", rows, " rows"), "ask for a smaller context");
+    Arena arena(model_.backend());
+    cache_ = {arena, layout, rows};
+    arena_ = std::move(arena);
+    truncate(0);
+  }
+  capacity_ = rows;
+}
+
+std::vector<int64_t> Context::keys() const {
+  std::vector<int64_t> all = keys_;
+  for (const Row& row : queue_) all.push_back(row.key);
+  return all;
+}
+
+void Context::assign(std::span<const Row> rows, int reusable) {
+  const auto shared = std::ranges::mismatch(keys_, rows.first(reusable), {}, {}, &Row::key);
+  truncate(shared.in1 - keys_.begin());
+  push(rows.subspan(keys_.size()));
+}
+
+void Context::truncate(int length) {
+  keys_.resize(std::min<size_t>(keys_.size(), length));
+  queue_.resize(std::min(queue_.size(), length - keys_.size()));
+}
+
+Steps Context::encode(bool interruptible) {
+  for (const Row& row : queue_) {
+    if (!row.source || row.source->rows) continue;
+    Work& work = *row.source;
+    work.interruptible = interruptible;
+    co_await work;
+  }
+}
+
+Steps Context::flush(Wanted wanted) {
+  co_await encode(wanted.interruptible);
+  hidden.clear();
+  for (int left = queue_.size() - wanted.leave; left > 0;) {
+    const int count = std::min(left, kPassRows);
+    left -= count;
+    Decode pass(cache_, keys_.size(), std::span(queue_).first(count));
+    pass.interruptible = wanted.interruptible;
+    pass.hidden_rows = std::clamp(wanted.hidden_rows - left, 0, count);
+    pass.hidden = &hidden;
+    pass.logits = wanted.logits && left == 0 ? &logits : nullptr;
+    co_await pass;
+    for (const Row& row : pass.rows) keys_.push_back(row.key);
+    queue_.erase(queue_.begin(), queue_.begin() + count);
+  }
+}
+
+Steps Context::replace(int start, int count, std::span<const Row> rows) {
+  co_await flush({.interruptible = false});  // waiting rows attend to those that leave
+  const int end = start + count;
+  ShiftRows shift(Stage::kPrefill, cache_, end, start + rows.size(), length() - end,
+                  model_.decoder().stack.rope());
+  co_await shift;
+  keys_.erase(keys_.begin() + start, keys_.begin() + end);
+  if (rows.empty()) co_return;
+
+  keys_.insert(keys_.begin() + start, rows.size(), 0);
+  std::ranges::transform(rows, keys_.begin() + start, &Row::key);
+  Decode pass(cache_, start, rows);
+  pass.interruptible = false;
+  co_await pass;
+}
+
+}  // namespace omni

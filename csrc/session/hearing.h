@@ -1,0 +1,25 @@
+// A live stream of sound on its way through the mel features and the cached encoder.
+#pragma once
+
+#include "media/mel.h"
+#include "session/model.h"
+
+namespace omni {
+
+// A plain value, apart from the cache's memory. Chunks must be encoded in the order they are made.
+struct Hearing {
+  // A stream's first input is padded to this length with zeros in front.
+  static constexpr size_t kFirstSamples = 16560;
+
+  static nn::KvCache make_cache(const Model& model, Arena& arena);
+  static void pad_first(std::vector<float>& samples);
+
+  // The rows of the next chunk.
+  std::vector<Row> push(std::span<const float> samples);
+
+  nn::KvCache cache;
+  MelStream mel;
+  int cached_rows = 0;
+};
+
+}  // namespace omni

@@ -1,0 +1,133 @@
+// Finds a model's files, checks that they belong together, and loads the networks.
+#include <filesystem>
+
+#include "models/defaults.h"
+#include "session/model.h"
+
+namespace omni {
+namespace {
+
+// What the weights will take, leaving out tensors that stay in their file or are never read.
+size_t resident_bytes(const GgufFile& file, bool halves) {
+  size_t total = 0;
+  for (const auto& [name, tensor] : file.tensors()) {
+    if (name == "token_embd.weight" || name == "emb_text.weight" ||
+        name == "resampler.pos_embed_k" || name.starts_with("projector_spk.") ||
+        name.starts_with("prompt_cache.")) {
+      continue;
+    }
+    total += tensor.bytes.size() / (halves && tensor.dtype == DType::kF32 ? 2 : 1);
+  }
+  return total;
+}
+
+[[noreturn]] void reject_pair(const GgufFile& file, const GgufFile& other,
+                              const std::string& sign) {
+  fail(Fault::kModel, file.path(), " and ", other.path(), " are parts of two different models (",
+       sign, "); download or convert the whole set again");
+}
+
+void check_origins(const std::list<GgufFile>& files) {
+  const GgufFile* first = nullptr;
+  for (const GgufFile& file : files) {
+    const int64_t version = file.integer("omni.format_version").value_or(defaults::kFormatVersion);
+    OMNI_REQUIRE(version <= defaults::kFormatVersion, kModel, file.path(),
+                 ": its format version is ", version, ", newer than ", defaults::kFormatVersion,
+                 "; upgrade omni-cpp");
+    if (!file.text("omni.checkpoint")) continue;
+    if (!first) first = &file;
+    if (file.text("omni.checkpoint") != first->text("omni.checkpoint")) {
+      reject_pair(file, *first, "they were converted from different checkpoints");
+    }
+  }
+}
+
+void check_sizes(const GgufFile* file, int size, const GgufFile* other, int other_size) {
+  if (size != other_size)
+    reject_pair(*file, *other, join_text("a size of ", size, " meets ", other_size));
+}
+
+}  // namespace
+
+void Model::read_vocabulary(const GgufFile& file) {
+  const auto tokens = file.texts("tokenizer.ggml.tokens");
+  const auto types = file.integers("tokenizer.ggml.token_type");
+  const auto merges = file.texts("tokenizer.ggml.merges");
+  if (!tokens || !types || !merges) file.reject("it has no BPE tokenizer, so it is not a decoder");
+  try {
+    tokenizer_.emplace(
+        Vocabulary{*tokens, *types, *merges, file.text("tokenizer.ggml.pre").value_or("")});
+  } catch (const Error& error) {
+    fail(Fault::kModel, file.path(), ": ", error.what());
+  }
+  markers_.emplace(*tokenizer_, file);
+  const int rows = file.tensor("token_embd.weight", {-1, -1}).shape[0];
+  if (rows < tokenizer_->size())
+    file.reject("it has ", tokenizer_->size(), " tokens but ", rows, " embeddings");
+}
+
+Model::Model(std::shared_ptr<Backend> backend, const ModelOptions& options, const StopRequest& stop)
+    : backend_(std::move(backend)),
+      weights_(*backend_, 64 << 20),
+      stream_(backend_->open_stream()) {
+  const GgufFile* decoder =
+      options.decoder.empty() ? nullptr : &files_.emplace_back(options.decoder);
+  if (decoder) read_vocabulary(*decoder);
+  const bool text_only = decoder && !markers_->is_omni();
+
+  const auto path_of = [&](const char* name) {
+    return std::filesystem::path(options.folder) / name;
+  };
+  std::error_code ignored;
+  const auto open = [&](bool wanted, const char* part, const char* name) -> const GgufFile* {
+    if (!wanted || text_only) return nullptr;
+    OMNI_REQUIRE(exists(path_of(name), ignored), kModel, path_of(name).string(),
+                 " is missing; download or convert the model again, or leave that part out with ",
+                 part, "=False");
+    return &files_.emplace_back(path_of(name));
+  };
+  const GgufFile* vision = open(options.vision, "vision", "vision/MiniCPM-o-4_5-vision-F16.gguf");
+  const GgufFile* audio = open(options.audio, "audio", "audio/MiniCPM-o-4_5-audio-F16.gguf");
+  const GgufFile* tts = open(options.speech, "speech", "tts/MiniCPM-o-4_5-tts-F16.gguf");
+  const GgufFile* conformer = open(options.speech, "speech", "token2wav-gguf/encoder.gguf");
+  const GgufFile* estimator = open(options.speech, "speech", "token2wav-gguf/flow_matching.gguf");
+  const GgufFile* extra = open(options.speech, "speech", "token2wav-gguf/flow_extra.gguf");
+  const GgufFile* vocoder = open(options.speech, "speech", "token2wav-gguf/hifigan2.gguf");
+  const char* cache_name = "token2wav-gguf/prompt_cache.gguf";
+  prompt_cache_ =
+      open(options.speech && exists(path_of(cache_name), ignored), "speech", cache_name);
+
+  check_origins(files_);
+  size_t bytes = 0;
+  for (const GgufFile& file : files_)
+    bytes += resident_bytes(file, backend_->cache_dtype() != DType::kF32);
+  require_memory(bytes, "the model",
+                 "use a smaller quantization, or leave out vision, audio or speech");
+
+  stream_->should_stop = stop ? &stop : nullptr;
+  // The small parts go first, so that a wrong file is reported before the decoder has loaded.
+  const auto weights = [&](const GgufFile* file) { return nn::Weights(*file, *stream_, weights_); };
+  const auto check_width = [&](const GgufFile* file, int width) {
+    if (decoder)
+      check_sizes(file, width, decoder, decoder->tensor("token_embd.weight", {-1, -1}).shape[1]);
+  };
+  if (vision) {
+    networks_.vision = std::make_unique<VisionEncoder>(weights(vision));
+    check_width(vision, networks_.vision->output_width());
+  }
+  if (audio) {
+    networks_.audio = std::make_unique<AudioEncoder>(weights(audio));
+    check_width(audio, networks_.audio->output_width());
+  }
+  if (tts) {
+    networks_.tts = std::make_unique<SpeechDecoder>(weights(tts));
+    networks_.flow = std::make_unique<Flow>(weights(conformer), weights(estimator), weights(extra));
+    networks_.vocoder = std::make_unique<Vocoder>(weights(vocoder), networks_.flow->mel_bins());
+    check_width(tts, networks_.tts->input_width());
+    check_sizes(tts, networks_.tts->code_count(), extra, networks_.flow->code_count());
+  }
+  if (decoder) networks_.decoder = std::make_unique<Decoder>(weights(decoder));
+  stream_->synchronize();
+}
+
+}  // namespace omni

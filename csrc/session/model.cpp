@@ -1,0 +1,111 @@
+#include "session/model.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/host.h"
+
+namespace omni {
+namespace {
+
+constexpr int kDefaultFlowSteps = 5;
+constexpr size_t kKeptVoices = 3;
+
+}  // namespace
+
+void Model::require_part(const void* part, const char* name) const {
+  if (part) return;
+  OMNI_CHECK(!markers_ || markers_->is_omni(), "this is a text-only model, which has no ", name,
+             "; use MiniCPM-o 4.5 for that");
+  fail(Fault::kUsage, "the model was loaded without its ", name, "; load it with ", name, "=True");
+}
+
+const Tokenizer& Model::tokenizer() const { return decoder(), *tokenizer_; }
+const Markers& Model::markers() const { return decoder(), *markers_; }
+
+const Decoder& Model::decoder() const {
+  require_part(networks_.decoder.get(), "decoder");
+  return *networks_.decoder;
+}
+
+const VisionEncoder& Model::vision() const {
+  require_part(networks_.vision.get(), "vision");
+  return *networks_.vision;
+}
+
+const AudioEncoder& Model::audio() const {
+  require_part(networks_.audio.get(), "audio");
+  return *networks_.audio;
+}
+
+const SpeechDecoder& Model::tts() const {
+  require_part(networks_.tts.get(), "speech");
+  return *networks_.tts;
+}
+
+const Flow& Model::flow() const {
+  require_part(networks_.flow.get(), "speech");
+  return *networks_.flow;
+}
+
+void Model::require_memory(size_t bytes, std::string_view purpose, std::string_view cure) const {
+  const size_t free = backend_->free_bytes();
+  OMNI_REQUIRE(bytes <= free, kDevice, purpose, " needs ", format_bytes(bytes), " of memory, but ",
+               format_bytes(free), " is free on ", backend_->description(), "; ", cure);
+}
+
+void Model::with_stream(FunctionRef<void(Stream&)> task, const StopRequest& stop) const {
+  std::lock_guard lock(mutex_);
+  ScratchScope scope(*stream_);
+  stream_->should_stop = stop ? &stop : nullptr;
+  task(*stream_);
+  stream_->synchronize();
+}
+
+double Model::run(Work& work, const StopRequest& stop) const {
+  static const StopRequest kNever;
+  std::chrono::steady_clock::time_point start;
+  with_stream(
+      [&](Stream& s) {
+        start = std::chrono::steady_clock::now();
+        work.run(networks_, s);
+      },
+      work.interruptible ? stop : kNever);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+std::shared_ptr<const Flow::Voice> Model::prepare(const std::optional<VoicePrompt>& prompt,
+                                                  std::optional<int> wanted,
+                                                  const StopRequest& stop) const {
+  const bool cached = !prompt && prompt_cache_;
+  const int steps =
+      cached ? Flow::cached_steps(*prompt_cache_) : wanted.value_or(kDefaultFlowSteps);
+  OMNI_CHECK(wanted.value_or(steps) == steps, "flow_steps is ", *wanted, ", but ",
+             prompt_cache_->path(), " was made for ", steps,
+             "; leave flow_steps unset, or give a voice");
+  const VoicePrompt& given = prompt.value_or(VoicePrompt());
+  flow().check(given, steps);
+
+  std::shared_ptr<const Flow::Voice> voice;
+  with_stream(
+      [&](Stream& s) {
+        const auto found = std::ranges::find_if(voices_, [&](const PreparedVoice& kept) {
+          return kept.prompt == prompt && kept.voice->steps() == steps;
+        });
+        if (found != voices_.end()) {
+          voices_.splice(voices_.begin(), voices_, found);
+        } else {
+          const int tokens = cached ? Flow::cached_tokens(*prompt_cache_) : given.tokens.size();
+          require_memory(flow().state_bytes(tokens, steps), "the voice",
+                         "use a shorter voice or fewer flow steps");
+          voices_.push_front({prompt, cached ? flow().prepare(s, *prompt_cache_)
+                                             : flow().prepare(s, given, steps)});
+          if (voices_.size() > kKeptVoices) voices_.pop_back();
+        }
+        voice = voices_.front().voice;
+      },
+      stop);
+  return voice;
+}
+
+}  // namespace omni

@@ -1,0 +1,164 @@
+#include "session/prompt.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "media/mel.h"
+
+namespace omni {
+namespace {
+
+constexpr int kMaxSlices = 64;
+constexpr int kRowsPerSecond = 10;
+
+uint64_t mix(uint64_t digest, uint64_t value) {
+  digest = (digest ^ value) * 0x9e3779b97f4a7c15;
+  return digest ^ digest >> 29;
+}
+
+void add_media_rows(std::vector<Row>& rows, const std::shared_ptr<Encoding>& source,
+                    uint64_t digest, int count) {
+  for (int index = 0; index < count; ++index) {
+    const int64_t even = mix(digest, index) >> 3 << 1;
+    rows.push_back({-even - (source->stage == Stage::kVision ? 1 : 2), source, index});
+  }
+}
+
+int frame_count(size_t samples) { return (samples + 159) / 160; }
+
+}  // namespace
+
+int longest_piece(std::span<const Part> parts) {
+  size_t samples = 0;
+  for (const Part& part : parts) {
+    if (const auto* audio = std::get_if<AudioPart>(&part)) samples += audio->samples->size();
+  }
+  return frame_count(std::min<size_t>(samples, kPieceSamples));
+}
+
+std::vector<Row> clip_rows(std::span<const Part> parts, const PromptStyle& style) {
+  const int padded_frames = std::max(style.padded_frames, longest_piece(parts));
+  uint64_t digest = mix(padded_frames, style.chunk_mask);
+  std::vector<float> joined;
+  for (const Part& part : parts) {
+    const auto* audio = std::get_if<AudioPart>(&part);
+    if (!audio) continue;
+    joined.insert(joined.end(), audio->samples->begin(), audio->samples->end());
+    digest = mix(digest, audio->digest);
+  }
+  std::vector<Row> rows;
+  for (size_t start = 0; start < joined.size(); start += kPieceSamples) {
+    auto piece = std::make_shared<EncodePiece>();
+    piece->samples.assign(joined.begin() + start,
+                          joined.begin() + std::min(start + kPieceSamples, joined.size()));
+    piece->padded_frames = padded_frames;
+    piece->chunk_mask = style.chunk_mask;
+    add_media_rows(rows, piece, mix(digest, start), audio_row_count(piece->samples.size()));
+  }
+  return rows;
+}
+
+SlicePlan plan_image(const Model& model, const ImagePart& image, int default_slices) {
+  SliceRule rule = model.vision().slice_rule();
+  rule.max_slices = image.max_slices.value_or(default_slices);
+  OMNI_CHECK(rule.max_slices >= 1 && rule.max_slices <= kMaxSlices, "max_slices is ",
+             rule.max_slices, "; use a value from 1 to ", kMaxSlices);
+  return plan_slices(image.picture->size, rule);
+}
+
+std::vector<Row> image_rows(const Model& model, const ImagePart& image, const SlicePlan& plan) {
+  std::vector<Row> rows;
+  add_media_rows(rows, std::make_shared<EncodeImage>(image.picture, plan),
+                 mix(mix(image.digest, plan.columns), plan.rows),
+                 plan.view_count() * model.vision().rows_per_view());
+  return rows;
+}
+
+std::vector<Part> voice_prompt(const AudioPart& clip,
+                               const std::optional<std::string>& instruction) {
+  return {
+      TextPart{"Use the voice in the audio prompt to synthesize new content."}, clip,
+      TextPart{instruction.value_or("You are a helpful assistant with the above voice style.")}};
+}
+
+void Prompt::add(const TextPart& part, bool keeps_listen) {
+  if (!part.special) {
+    stretch_ += part.text;
+    return;
+  }
+  const Tokenizer& tokenizer = model_.tokenizer();
+  for (const Token token : tokenizer.encode(part.text, true)) {
+    if (!tokenizer.is_added(token)) {
+      stretch_ += tokenizer.bytes(token);
+      continue;
+    }
+    end_stretch();
+    if (keeps_listen || token != model_.markers().listen) rows_.push_back({token});
+  }
+}
+
+void Prompt::end_stretch() {
+  for (const Token token : model_.tokenizer().encode(stretch_)) rows_.push_back({token});
+  stretch_.clear();
+}
+
+void Prompt::rows(std::span<const Row> rows) {
+  end_stretch();
+  rows_.insert(rows_.end(), rows.begin(), rows.end());
+}
+
+void Prompt::image(const ImagePart& image) {
+  const SlicePlan plan = plan_image(model_, image, style_.max_slices);
+  const std::vector<Row> views = image_rows(model_, image, plan);
+  const size_t count = views.size() / plan.view_count();
+  if (style_.image_ids) markup(join_text("<image_id>", image_count_++, "</image_id>"));
+  for (int view = 0; view < plan.view_count(); ++view) {
+    if (style_.grid_newlines && view > 1 && (view - 1) % plan.columns == 0) markup("\n");
+    markup(view == 0 ? "<image>" : "<slice>");
+    rows(std::span(views).subspan(view * count, count));
+    markup(view == 0 ? "</image>" : "</slice>");
+  }
+}
+
+void Prompt::audio(std::span<const Row> clip) {
+  model_.audio();
+  if (style_.stream_input && clip.empty()) return;
+  do {
+    const size_t count =
+        style_.stream_input ? std::min<size_t>(clip.size(), kRowsPerSecond) : clip.size();
+    markup("<|audio_start|>");
+    rows(clip.first(count));
+    markup("<|audio_end|>");
+    clip = clip.subspan(count);
+  } while (!clip.empty());
+}
+
+void Prompt::content(std::span<const Part> parts) {
+  const std::vector<Row> clips = clip_rows(parts, style_);
+  std::span<const Row> left = clips;
+  for (const Part& part : parts) {
+    if (&part != parts.data()) stretch_ += style_.separator;
+    if (const auto* words = std::get_if<TextPart>(&part)) text(*words);
+    if (const auto* picture = std::get_if<ImagePart>(&part)) image(*picture);
+    if (const auto* sound = std::get_if<AudioPart>(&part)) {
+      // Joined clips may give fewer rows than their own lengths promise, or more.
+      const size_t count = std::min<size_t>(left.size(), audio_row_count(sound->samples->size()));
+      audio(left.first(count));
+      left = left.subspan(count);
+    }
+  }
+}
+
+void Prompt::reply_header(bool think, bool tts_template) {
+  const Markers& markers = model_.markers();
+  markup("<|im_start|>assistant\n");
+  if (!think && markers.think != kNoToken) markup("<think>\n\n</think>\n\n");
+  if (tts_template && markers.tts_bos != kNoToken) markup("<|tts_bos|>");
+}
+
+std::vector<Row> Prompt::finish() {
+  end_stretch();
+  return std::exchange(rows_, {});
+}
+
+}  // namespace omni

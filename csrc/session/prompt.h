@@ -1,0 +1,58 @@
+// Lays text and media out as decoder rows. The layout depends only on the parts' sizes: no network
+// runs here, and media rows merely point at the work that will make them.
+#pragma once
+
+#include "session/model.h"
+
+namespace omni {
+
+struct PromptStyle {
+  int max_slices = 1;
+  bool image_ids = false;
+  bool grid_newlines = true;
+  std::string_view separator;  // between a message's parts
+  bool chunk_mask = true;
+  bool stream_input = false;
+  int padded_frames = 0;  // of the request's longest piece of audio
+};
+
+// In mel frames, once the message's audio is joined and cut into pieces.
+int longest_piece(std::span<const Part> parts);
+
+// The rows of whole clips that are joined end to end.
+std::vector<Row> clip_rows(std::span<const Part> parts, const PromptStyle& style);
+std::vector<Row> image_rows(const Model& model, const ImagePart& image, const SlicePlan& plan);
+SlicePlan plan_image(const Model& model, const ImagePart& image, int default_slices);
+
+// The system message that shows the model a voice. `instruction` replaces its last part.
+std::vector<Part> voice_prompt(const AudioPart& clip,
+                               const std::optional<std::string>& instruction);
+
+class Prompt {
+ public:
+  Prompt(const Model& model, const PromptStyle& style) : model_(model), style_(style) {}
+
+  // Our own template, whose control tokens count.
+  void markup(std::string_view text) { add({std::string(text), true}, true); }
+  void text(const TextPart& part) { add(part, false); }
+  void image(const ImagePart& image);
+  void rows(std::span<const Row> rows);
+  // The same, between audio markers.
+  void audio(std::span<const Row> rows);
+  void content(std::span<const Part> parts);
+  void reply_header(bool think, bool tts_template);
+
+  std::vector<Row> finish();
+
+ private:
+  void add(const TextPart& part, bool keeps_listen);
+  void end_stretch();
+
+  const Model& model_;
+  PromptStyle style_;
+  std::vector<Row> rows_;
+  std::string stretch_;  // text since the last control token or media, which is tokenized whole
+  int image_count_ = 0;
+};
+
+}  // namespace omni

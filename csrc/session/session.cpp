@@ -1,0 +1,224 @@
+#include "session/session.h"
+
+#include <chrono>
+
+namespace omni {
+namespace {
+
+constexpr int kMaxContext = 1 << 20;
+
+void check(const SessionOptions& options) {
+  const int context = options.context.value_or(1);
+  OMNI_CHECK(context >= 1 && context <= kMaxContext, "context is ", context, "; use 1 to ",
+             kMaxContext, " rows");
+  const Window& window = options.window;
+  const int high = window.high.value_or(kMaxContext), low = window.low.value_or(0);
+  OMNI_CHECK(low >= 0 && low <= high && high <= kMaxContext, "the window's low is ", low,
+             " and its high ", high, "; keep 0 <= low <= high <= ", kMaxContext);
+  OMNI_CHECK(window.units >= 1 && window.previous >= 0, "the window keeps ", window.units,
+             " units and ", window.previous, " previous tokens; keep at least 1 and 0");
+}
+
+void check(const ReplyOptions& options, Mode mode, const Decoder& decoder) {
+  OMNI_CHECK(options.max_tokens.value_or(1) >= 1, "max_tokens is ", *options.max_tokens,
+             "; use at least 1");
+  OMNI_CHECK(!options.force_listen || mode == Mode::kDuplex, "force_listen is for duplex");
+  OMNI_CHECK(!options.think || mode != Mode::kDuplex,
+             "the model cannot think in duplex; use chat or streaming");
+  OMNI_CHECK(!options.read_aloud || mode == Mode::kChat, "reading aloud is for chat");
+  for (const Token token : options.force_tokens.value_or(Tokens())) {
+    OMNI_CHECK(token >= 0 && token < decoder.vocabulary_size(), "the forced token ", token,
+               " is not between 0 and ", decoder.vocabulary_size() - 1);
+  }
+}
+
+}  // namespace
+
+class Session::Use {
+ public:
+  explicit Use(Session& session, bool must_be_open = true) : session_(session) {
+    OMNI_CHECK(!session.in_use_.exchange(true),
+               "another thread is using this session; give each thread its own");
+    if (must_be_open && !session.state_) {
+      session.in_use_ = false;
+      fail(Fault::kUsage, "the session is closed; open a new one");
+    }
+  }
+  ~Use() { session_.in_use_ = false; }
+
+ private:
+  Session& session_;
+};
+
+Session::Session(std::shared_ptr<const Model> model, SessionOptions options,
+                 const StopRequest& stop)
+    : model_(std::move(model)),
+      state_(new SessionState{*model_, std::move(options), Context(*model_)}) {
+  check(state_->options);
+  const Settings settings(state_->options.mode, state_->options.sampling);
+  open(state_->options.mode);
+  if (state_->speaks()) prepare_speaker(settings, stop);
+}
+
+void Session::open(Mode mode) {
+  static std::atomic<uint64_t> conversations = 0;
+  OMNI_CHECK(mode == Mode::kChat || model_->markers().is_omni(),
+             "this is a text-only model, which can only chat");
+  state_->options.mode = mode;
+  state_->context.truncate(0);
+  state_->context.logits.clear();
+  state_->chosen.clear();
+  state_->random = {state_->options.seed};
+  if (state_->speaker) state_->speaker->abandon();
+  conversation_ = mode == Mode::kChat     ? make_chat(*state_)
+                  : mode == Mode::kDuplex ? make_duplex(*state_)
+                                          : make_streaming(*state_);
+  conversation_number_ = ++conversations;
+  has_input_ = interrupted_ = false;
+  stats_ = {};
+}
+
+void Session::prepare_speaker(const Settings& settings, const StopRequest& stop) {
+  std::unique_ptr<Speaker>& speaker = state_->speaker;
+  // A duplex turn spans replies, and keeps its voice.
+  if (speaker && state_->options.mode == Mode::kDuplex && !settings.flow_steps) return;
+  if (speaker && settings.flow_steps == speaker->voice().steps()) return;
+  auto voice = model_->prepare(state_->options.voice.prompt, settings.flow_steps, stop);
+  if (speaker && &speaker->voice() == voice.get()) return;
+  speaker.reset();
+  speaker =
+      std::make_unique<Speaker>(*model_, std::move(voice), state_->options.seed, state_->events);
+}
+
+void Session::start(Steps steps) {
+  steps_.emplace(std::move(steps));
+  steps_->start(waiting_);
+  advance({});
+}
+
+void Session::advance(const StopRequest& stop) {
+  const auto begin = std::chrono::steady_clock::now();
+  if (Work* work = waiting_.work) {
+    try {
+      stats_.stages[static_cast<int>(work->stage)] +=
+          model_->run(*work, [&] { return interrupted_ || (stop && stop()); });
+    } catch (...) {
+      waiting_.failure = std::current_exception();
+    }
+  }
+  waiting_.resume();
+  stats_.total += std::chrono::duration<double>(std::chrono::steady_clock::now() - begin).count();
+  if (!steps_->done()) return;
+  const std::exception_ptr failure = steps_->failure();
+  steps_.reset();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Session::settle() {
+  static const StopRequest kAlways = [] { return true; };
+  while (steps_) advance(kAlways);
+  state_->events.clear();
+  ++reply_number_;
+}
+
+void Session::prefill(const Message& message, const StopRequest& stop) {
+  Use use(*this);
+  OMNI_CHECK(!message.parts.empty(), "there is no input; give some text, a picture or a sound");
+  settle();
+  if (!has_input_) {
+    stats_ = {};
+    if (interrupted_.exchange(false)) conversation_->yield_turn();
+  }
+  try {
+    for (start(conversation_->prefill(message)); steps_;) advance(stop);
+  } catch (const Interrupted&) {
+    // The input is in the context, and what it still needs is done with the next pass.
+  }
+  has_input_ = true;
+}
+
+uint64_t Session::generate(const ReplyOptions& options, const StopRequest& stop) {
+  Use use(*this);
+  settle();
+  const Mode mode = state_->options.mode;
+  OMNI_CHECK(has_input_, "there is nothing new to answer; call prefill before generate");
+  check(options, mode, model_->decoder());
+  const Request request = {options, Settings(mode, state_->options.sampling, options.sampling),
+                           options.read_aloud || options.speak.value_or(state_->speaks())};
+  if (request.speak) prepare_speaker(request.settings, stop);
+  if (request.speak && mode != Mode::kDuplex) state_->speaker->abandon();
+  request_ = request;
+  state_->chosen.clear();
+  start(conversation_->generate(*request_));
+  has_input_ = false;
+  return reply_number_;
+}
+
+std::optional<Event> Session::next(uint64_t reply, const StopRequest& stop) {
+  Use use(*this);
+  if (reply != reply_number_) return std::nullopt;
+  std::deque<Event>& events = state_->events;
+  while (events.empty() && steps_) advance(stop);
+  if (events.empty()) return std::nullopt;
+
+  Event event = std::move(events.front());
+  events.pop_front();
+  if (event.kind == Event::kText && !stats_.first_text) stats_.first_text = stats_.total;
+  if (event.kind == Event::kSpeech && !stats_.first_audio) stats_.first_audio = stats_.total;
+  stats_.speech_seconds += static_cast<double>(event.samples.size()) / op::kSampleRate;
+  return event;
+}
+
+void Session::reset() { set_mode(mode()); }
+
+void Session::set_mode(Mode mode) {
+  Use use(*this);
+  settle();
+  const Mode before = state_->options.mode;
+  try {
+    open(mode);
+  } catch (const Error&) {
+    if (state_->options.mode != before) open(before);
+    throw;
+  }
+}
+
+void Session::set_voice(Voice voice) {
+  Use use(*this);
+  settle();
+  if (voice.prompt != state_->options.voice.prompt) state_->speaker.reset();
+  state_->options.voice = std::move(voice);
+}
+
+void Session::close() {
+  Use use(*this, false);
+  steps_.reset();
+  conversation_.reset();
+  state_.reset();
+  model_.reset();
+}
+
+Session::Snapshot Session::snapshot() {
+  Use use(*this);
+  settle();
+  return {conversation_number_, conversation_->snapshot(), state_->random, has_input_};
+}
+
+void Session::restore(const Snapshot& snapshot) {
+  Use use(*this);
+  OMNI_CHECK(snapshot.conversation == conversation_number_,
+             "the snapshot is of another conversation");
+  settle();
+  conversation_->restore(snapshot.state);
+  state_->random = snapshot.random;
+  has_input_ = snapshot.has_input;
+  interrupted_ = false;
+}
+
+Mode Session::mode() { return Use(*this), state_->options.mode; }
+std::vector<float> Session::logits() { return Use(*this), state_->context.logits; }
+Tokens Session::tokens() { return Use(*this), state_->chosen; }
+std::vector<int64_t> Session::rows() { return Use(*this), state_->context.keys(); }
+Stats Session::stats() { return Use(*this, false), stats_; }
+
+}  // namespace omni

@@ -1,0 +1,72 @@
+// One conversation with a model. Any number run at once, each used by one thread at a time.
+#pragma once
+
+#include <atomic>
+
+#include "session/conversation.h"
+
+namespace omni {
+
+class Session {
+ public:
+  struct Snapshot {
+    uint64_t conversation;
+    std::any state;
+    TextRandom random;
+    bool has_input;
+  };
+
+  // `stop`, here and below, is polled between ops. Once it says so, the call winds down as it
+  // would for interrupt().
+  Session(std::shared_ptr<const Model> model, SessionOptions options, const StopRequest& stop = {});
+
+  void prefill(const Message& message, const StopRequest& stop = {});
+  // Starts a reply, whose events `next` makes. Any other call interrupts an unfinished one.
+  // Returns the number that `next` knows it by.
+  uint64_t generate(const ReplyOptions& options, const StopRequest& stop = {});
+  std::optional<Event> next(uint64_t reply, const StopRequest& stop = {});
+
+  // Safe from any thread.
+  void interrupt() { interrupted_ = true; }
+
+  // These forget the conversation.
+  void reset();
+  void set_mode(Mode mode);
+  // For replies that are yet to start.
+  void set_voice(Voice voice);
+  void close();
+
+  Snapshot snapshot();
+  void restore(const Snapshot& snapshot);
+
+  Mode mode();
+  std::vector<float> logits();
+  Tokens tokens();
+  // Row::key of each row of the context.
+  std::vector<int64_t> rows();
+  Stats stats();
+
+ private:
+  class Use;
+
+  void open(Mode mode);
+  void prepare_speaker(const Settings& settings, const StopRequest& stop);
+  void start(Steps steps);
+  // Runs the item that the steps wait for, and lets them go on to their next.
+  void advance(const StopRequest& stop);
+  void settle();
+
+  std::shared_ptr<const Model> model_;
+  std::unique_ptr<SessionState> state_;  // null once closed
+  std::unique_ptr<Conversation> conversation_;
+  uint64_t conversation_number_ = 0;
+  std::optional<Request> request_;
+  Waiting waiting_;
+  std::optional<Steps> steps_;
+  uint64_t reply_number_ = 0;
+  bool has_input_ = false;
+  Stats stats_;
+  std::atomic<bool> in_use_ = false, interrupted_ = false;
+};
+
+}  // namespace omni

@@ -1,0 +1,211 @@
+#include "session/speaker.h"
+
+#include <algorithm>
+
+namespace omni {
+namespace {
+
+constexpr int kChatDraws = 2048;
+constexpr int kChatBarredDraws = 50;
+constexpr int kStreamingTokens = 500;
+constexpr int kUnitTokens = 25;
+constexpr int kShortestWindow = 8;
+// About a minute of speech, well inside the 82 s that a chat call's draws allow.
+constexpr size_t kPassageTokens = 200;
+
+}  // namespace
+
+Speaker::Speaker(const Model& model, std::shared_ptr<const Flow::Voice> voice, uint32_t seed,
+                 std::deque<Event>& events)
+    : model_(model),
+      voice_(std::move(voice)),
+      seed_(seed),
+      events_(events),
+      arena_(model.backend()) {
+  model.require_memory(
+      model.tts().state_bytes() + model.flow().state_bytes(voice_->prompt_tokens, voice_->steps()),
+      "speaking", "close other sessions, or do without speech");
+  tts_ = model.tts().make_state(arena_);
+  flow_ = model.flow().make_state(arena_, voice_->prompt_tokens, voice_->steps());
+}
+
+void Speaker::abandon() {
+  turn_ = {};
+  tts_.progress = {};
+  samples_.clear();
+}
+
+bool Speaker::ends_sentence(Token token) const {
+  const std::string_view bytes = model_.tokenizer().bytes(token);
+  return std::ranges::any_of(std::array{".", "!", "?", "\n", "。", "！", "？"},
+                             [&](const char* mark) { return bytes.ends_with(mark); });
+}
+
+void Speaker::begin_call(const Group& group, const Call& call, int silences) {
+  if (turn_.calls == 0) {
+    turn_.buffer.assign(silences, Flow::kSilence);
+    was_cut_ = false;
+  }
+  // A long turn starts the cache afresh: between sentences if it can, and otherwise when it must.
+  SpeechDecoder::Progress& progress = tts_.progress;
+  const int capacity = model_.tts().capacity();
+  const int end = progress.length + group.ids.size() + 3 + call.most_tokens;
+  const Tokens& before = turn_.latest.group.ids;
+  if (end > capacity ||
+      (end > capacity / 8 * 7 && !before.empty() && ends_sentence(before.back()))) {
+    progress = {.draws = progress.draws};
+    turn_.first_block_rows = turn_.latest_start = 0;
+  }
+}
+
+Steps Speaker::run_call(const Group& group, bool text_eos, Call call, const Settings& settings) {
+  SpeechDraws& draws = tts_.progress.draws;
+  draws.random = RandomStream::named("tts.sample", seed_);
+  draws.temperature = settings.speech_temperature;
+  draws.filtered = call.filtered;
+  draws.end_barred_until = draws.draw + call.end_barred_draws;
+  draws.ended = false;
+  if (!call.keeps_history) draws.history_length = 0;
+  ++turn_.calls;
+  turn_.latest = {group, text_eos};
+  turn_.latest_start = tts_.progress.length;
+
+  FeedSpeech feed(tts_, turn_.latest);
+  co_await feed;
+  for (int left = call.most_tokens; left > 0 && !draws.ended;) {
+    const int wanted = call.speaks_early ? Flow::kWindowTokens - turn_.buffer.size() : left;
+    DrawSpeech draw(tts_, call.cache_window ? 1 : std::min(left, wanted));
+    co_await draw;
+    left -= draw.count;
+    for (Tokens* list : {&turn_.buffer, &turn_.unreported, &turn_.latest.spoken}) {
+      list->insert(list->end(), draw.tokens.begin(), draw.tokens.end());
+    }
+    if (call.cache_window) co_await keep_latest(call.cache_window);
+    if (call.speaks_early && turn_.buffer.size() == Flow::kWindowTokens) {
+      co_await window(false);
+      report();
+    }
+  }
+}
+
+Steps Speaker::keep_latest(int rows) {
+  int& length = tts_.progress.length;
+  if (length <= rows) co_return;
+  ShiftRows shift(Stage::kTts, tts_.cache, length - rows, 0, rows, {});
+  co_await shift;
+  length = rows;
+}
+
+Steps Speaker::thin_cache(SpeechAttention attention) {
+  SpeechDecoder::Progress& progress = tts_.progress;
+  if (turn_.calls == 0) co_return;
+  if (attention == SpeechAttention::kSlidingRecompute) {
+    progress = {.draws = progress.draws};
+    FeedSpeech again(tts_, turn_.latest);
+    co_await again;
+  } else if (attention == SpeechAttention::kReindex) {
+    if (turn_.latest_start == 0) {
+      turn_.first_block_rows = progress.length;
+    } else {
+      ShiftRows shift(Stage::kTts, tts_.cache, turn_.latest_start, turn_.first_block_rows,
+                      progress.length - turn_.latest_start, model_.tts().rope());
+      co_await shift;
+      progress.length = shift.to + shift.count;
+    }
+    progress.position = progress.length;
+  }
+}
+
+Steps Speaker::window(bool final) {
+  Tokens& buffer = turn_.buffer;
+  const size_t count = std::min<size_t>(buffer.size(), Flow::kWindowTokens);
+  if (count == 0) co_return;
+  MakeMel mel(*voice_, flow_);
+  mel.tokens.assign(buffer.begin(), buffer.begin() + count);
+  mel.first = turn_.windows++ == 0;
+  mel.final = final;
+  mel.seed = seed_;
+  co_await mel;
+  MakeWave wave(mel, turn_.vocoder);
+  co_await wave;
+  buffer.erase(buffer.begin(), buffer.begin() + count - (final ? 0 : Conformer::kLookAhead));
+  // The cross-fade's gain is about 1.08.
+  for (const float sample : wave.samples) samples_.push_back(std::clamp(sample, -1.0f, 1.0f));
+}
+
+void Speaker::report() {
+  if (samples_.empty()) return;
+  events_.push_back({.kind = Event::kSpeech,
+                     .tokens = std::exchange(turn_.unreported, {}),
+                     .samples = std::exchange(samples_, {})});
+}
+
+Steps Speaker::finish() {
+  co_await window(true);
+  report();
+  abandon();
+}
+
+Steps Speaker::read(const Group& group, const Settings& settings) {
+  const Call call = {.most_tokens = kChatDraws - 1,
+                     .end_barred_draws = kChatBarredDraws};  // the last draw is dropped
+  const size_t width = model_.tts().input_width();
+  was_cut_ = false;
+  for (size_t first = 0, last = 0; first < group.ids.size(); first = last) {
+    last = std::min(first + kPassageTokens, group.ids.size());
+    if (last < group.ids.size()) {
+      size_t end = last;
+      while (end > first + kPassageTokens / 4 && !ends_sentence(group.ids[end - 1])) --end;
+      if (ends_sentence(group.ids[end - 1])) last = end;
+    }
+    Group passage;
+    passage.ids.assign(group.ids.begin() + first, group.ids.begin() + last);
+    passage.hidden.assign(group.hidden.begin() + first * width,
+                          group.hidden.begin() + last * width);
+    tts_.progress = {.draws = tts_.progress.draws};
+    co_await run_call(passage, true, call, settings);
+    was_cut_ |= !tts_.progress.draws.ended;
+  }
+  co_await finish();
+}
+
+Steps Speaker::stream(const Group& group, bool text_finished, const Settings& settings) {
+  const SpeechAttention attention = settings.speech_attention.value_or(model_.tts().attention());
+  const bool slides = attention == SpeechAttention::kSlidingWindow;
+  const Call call = {.most_tokens = kStreamingTokens,
+                     .keeps_history = true,
+                     .cache_window = slides ? model_.tts().attention_window() : 0};
+  co_await thin_cache(attention);
+  begin_call(group, call, Conformer::kLookAhead);
+  co_await run_call(group, text_finished, call, settings);
+  // A call's last possible token is spoken and takes a position, but is never fed.
+  if (std::exchange(tts_.progress.has_unfed, false)) {
+    ++tts_.progress.position;
+    turn_.latest.spoken.pop_back();
+    was_cut_ = true;
+  }
+}
+
+Steps Speaker::unit(const Group& group, bool end_of_turn, const Settings& settings) {
+  const bool may_end = turn_.calls == 0 || end_of_turn;
+  const Call call = {.most_tokens = kUnitTokens,
+                     .end_barred_draws = may_end ? 0 : kUnitTokens,
+                     .filtered = false,
+                     .speaks_early = false};
+  begin_call(group, call, Conformer::kLookAhead);
+  co_await run_call(group, false, call, settings);
+  // The reference draws once more and drops the token. That needs no logits, but it counts.
+  SpeechDraws& draws = tts_.progress.draws;
+  draws.draw += !draws.ended;
+
+  while (turn_.buffer.size() >= kShortestWindow) co_await window(false);
+  if (end_of_turn) {
+    co_await finish();
+    co_return;
+  }
+  if (samples_.size() < op::kSampleRate)
+    samples_.insert(samples_.begin(), op::kSampleRate - samples_.size(), 0.0f);
+  report();
+}
+
+}  // namespace omni

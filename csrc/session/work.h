@@ -1,0 +1,159 @@
+// The items of work that a session asks for. Each is one bounded call of one network.
+#pragma once
+
+#include "models/audio.h"
+#include "models/decoder.h"
+#include "models/hift.h"
+#include "models/vision.h"
+#include "session/types.h"
+
+namespace omni {
+
+// A part that was left out is null.
+struct Networks {
+  std::unique_ptr<const VisionEncoder> vision;
+  std::unique_ptr<const AudioEncoder> audio;
+  std::unique_ptr<const Decoder> decoder;
+  std::unique_ptr<const SpeechDecoder> tts;
+  std::unique_ptr<const Flow> flow;
+  std::unique_ptr<const Vocoder> vocoder;
+};
+
+struct Work {
+  explicit Work(Stage stage) : stage(stage) {}
+  virtual ~Work() = default;
+  virtual void run(const Networks& networks, Stream& s) = 0;
+
+  Stage stage;
+  bool interruptible = true;
+};
+
+// Media on its way to becoming decoder rows. An interrupted one can be run again.
+struct Encoding : Work {
+  using Work::Work;
+  std::optional<std::vector<float>> rows;
+};
+
+struct EncodeImage : Encoding {
+  EncodeImage(std::shared_ptr<const Picture> picture, const SlicePlan& plan)
+      : Encoding(Stage::kVision), picture(std::move(picture)), plan(plan) {}
+  void run(const Networks& networks, Stream& s) override;
+
+  std::shared_ptr<const Picture> picture;
+  SlicePlan plan;
+};
+
+struct EncodePiece : Encoding {
+  EncodePiece() : Encoding(Stage::kAudio) {}
+  void run(const Networks& networks, Stream& s) override;
+
+  std::vector<float> samples;
+  int padded_frames = 0;
+  bool chunk_mask = true;
+};
+
+struct EncodeChunk : Encoding {
+  EncodeChunk() : Encoding(Stage::kAudio) {}
+  void run(const Networks& networks, Stream& s) override;
+
+  std::vector<float> mel;
+  int skip = 0, count = 0, position = 0;  // in encoder rows
+  nn::KvCache cache;
+};
+
+// One input of the decoder: a token, or row `index` of `source`.
+struct Row {
+  // The token. Negative for media, and then odd for a picture; equal keys mean equal rows.
+  int64_t key;
+  std::shared_ptr<Encoding> source = nullptr;
+  int index = 0;
+};
+
+struct Decode : Work {
+  Decode(const nn::KvCache& cache, int first, std::span<const Row> rows)
+      : Work(rows.size() > 1 ? Stage::kPrefill : Stage::kDecode),
+        cache(cache),
+        first(first),
+        rows(rows) {}
+  void run(const Networks& networks, Stream& s) override;
+
+  nn::KvCache cache;
+  int first;
+  std::span<const Row> rows;
+  int hidden_rows = 0;  // of the last rows, appended to `hidden`
+  std::vector<float>* hidden = nullptr;
+  std::vector<float>* logits = nullptr;  // of the last row, if wanted
+};
+
+struct ShiftRows : Work {
+  ShiftRows(Stage stage, const nn::KvCache& cache, int from, int to, int count, const Rope& rope)
+      : Work(stage), cache(cache), from(from), to(to), count(count), rope(rope) {
+    interruptible = false;
+  }
+  void run(const Networks&, Stream& s) override { cache.shift(s, from, to, count, rope); }
+
+  nn::KvCache cache;
+  int from, to, count;
+  Rope rope;
+};
+
+// Text tokens with their hidden states: what the decoder hands over to speech.
+struct Group {
+  Tokens ids;
+  std::vector<float> hidden;
+};
+
+// One call's rows in the TTS decoder, and the speech tokens that it fed.
+struct SpeechBlock {
+  Group group;
+  bool text_eos = false;
+  Tokens spoken;
+};
+
+struct FeedSpeech : Work {
+  FeedSpeech(SpeechDecoder::State& state, const SpeechBlock& block)
+      : Work(Stage::kTts), state(state), block(block) {}
+  void run(const Networks& networks, Stream& s) override;
+
+  SpeechDecoder::State& state;
+  const SpeechBlock& block;
+};
+
+struct DrawSpeech : Work {
+  DrawSpeech(SpeechDecoder::State& state, int count)
+      : Work(Stage::kTts), state(state), count(count) {}
+  void run(const Networks& networks, Stream& s) override {
+    tokens = networks.tts->draw(s, state, count);
+  }
+
+  SpeechDecoder::State& state;
+  int count;
+  Tokens tokens;
+};
+
+struct MakeMel : Work {
+  MakeMel(const Flow::Voice& voice, Flow::State& state)
+      : Work(Stage::kFlow), voice(voice), state(state) {}
+  void run(const Networks& networks, Stream& s) override;
+
+  const Flow::Voice& voice;
+  Flow::State& state;
+  Tokens tokens;
+  bool first = false, final = false;
+  uint32_t seed = 0;
+  std::vector<float> mel;
+};
+
+struct MakeWave : Work {
+  MakeWave(const MakeMel& window, Vocoder::State& state)
+      : Work(Stage::kVocoder), window(window), state(state) {}
+  void run(const Networks& networks, Stream& s) override {
+    samples = networks.vocoder->window(s, state, window.mel, window.final, window.seed);
+  }
+
+  const MakeMel& window;
+  Vocoder::State& state;
+  std::vector<float> samples;
+};
+
+}  // namespace omni

@@ -1,0 +1,5 @@
+import sys
+
+from omni_cpp.cli import main
+
+sys.exit(main())

@@ -1,0 +1,123 @@
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .text import Tokenizer
+
+STAGES: list[str]
+
+class Role:
+    __members__: ClassVar[dict[str, Role]]
+
+class Mode:
+    __members__: ClassVar[dict[str, Mode]]
+
+class Policy:
+    __members__: ClassVar[dict[str, Policy]]
+
+class SpeechAttention:
+    __members__: ClassVar[dict[str, SpeechAttention]]
+
+class TextPart:
+    def __init__(self, text: bytes, special: bool, /) -> None: ...
+
+class ImagePart:
+    def __init__(self, pixels: NDArray[np.uint8], max_slices: int | None, /) -> None: ...
+
+class AudioPart:
+    def __init__(self, samples: NDArray[np.float32], /) -> None: ...
+
+class Message:
+    def __init__(
+        self,
+        role: Role,
+        parts: Sequence[TextPart | ImagePart | AudioPart],
+        chunk: bool,
+        last: bool,
+        /,
+    ) -> None: ...
+
+class VoicePrompt:
+    def __init__(
+        self, tokens: NDArray[np.int32], mel: NDArray[np.float32], embedding: NDArray[np.float32], /
+    ) -> None: ...
+
+class Voice:
+    def __init__(self, prompt: VoicePrompt | None, clip: AudioPart | None, /) -> None: ...
+
+# These four are filled by name, through options.fill.
+class Sampling: ...
+class Window: ...
+class SessionOptions: ...
+class ReplyOptions: ...
+
+class Event:
+    kind: str
+    reason: str
+    text: str
+    tokens: list[int]
+    samples: NDArray[np.float32]
+
+class Stats:
+    stages: list[float]
+    total: float
+    first_text: float | None
+    first_audio: float | None
+    speech_seconds: float
+
+class GgufFile:
+    def __init__(self, path: bytes, cure: str, /) -> None: ...
+    def text(self, key: str, /) -> str | None: ...
+    def integer(self, key: str, /) -> int | None: ...
+    def values(self, name: str, /) -> NDArray[np.float32]: ...
+
+class Device:
+    def __init__(self, name: str, exact: bool, threads: int, /) -> None: ...
+
+class Model:
+    device: str
+    has_speech: bool
+    has_audio: bool
+    has_prompt_cache: bool
+    tokenizer: Tokenizer
+    def __init__(
+        self,
+        device: Device,
+        folder: bytes,
+        decoder: bytes,
+        vision: bool,
+        audio: bool,
+        speech: bool,
+        /,
+    ) -> None: ...
+    def encode_image(self, image: ImagePart, /) -> NDArray[np.float32]: ...
+    def encode_audio(self, audio: AudioPart, /) -> NDArray[np.float32]: ...
+    def vocode(
+        self, tokens: Sequence[int], prompt: VoicePrompt | None, seed: int, steps: int | None, /
+    ) -> NDArray[np.float32]: ...
+
+class Snapshot: ...
+
+class Session:
+    logits: NDArray[np.float32]
+    rows: NDArray[np.int64]
+    tokens: list[int]
+    stats: Stats
+    def __init__(self, model: Model, options: SessionOptions, /) -> None: ...
+    def prefill(self, message: Message, /) -> None: ...
+    def generate(self, options: ReplyOptions, /) -> int: ...
+    def next(self, reply: int, /) -> Event | None: ...
+    def interrupt(self) -> None: ...
+    def reset(self) -> None: ...
+    def set_mode(self, mode: Mode, /) -> None: ...
+    def set_voice(self, voice: Voice, /) -> None: ...
+    def close(self) -> None: ...
+    def snapshot(self) -> Snapshot: ...
+    def restore(self, snapshot: Snapshot, /) -> None: ...
+
+def available_isas() -> list[str]: ...
+def measure_read_rate(threads: int, /) -> float: ...
+def usable_cores(root: str = "") -> int: ...
+def available_memory(root: str = "") -> int: ...

@@ -1,0 +1,52 @@
+"""The `omni-cpp` command. Results go to stdout, and progress and faults to stderr."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from omni_cpp import Error, __version__
+from omni_cpp.cli import bench, chat, convert, duplex
+
+COMMANDS = {"chat": chat, "duplex": duplex, "convert": convert, "bench": bench}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="omni-cpp", description="Run MiniCPM-o 4.5: it sees, hears and speaks.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+
+    logging.basicConfig(format="omni-cpp: %(message)s")
+    logging.getLogger("omni_cpp").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the terminal may lack the model's characters
+    try:
+        options.run(options)
+    except Error as error:
+        print("omni-cpp:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("omni-cpp: out of memory; close other programs, or use less input", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("omni-cpp: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141
+    return 0

@@ -1,0 +1,136 @@
+"""What a session makes: events as they happen, and whole replies."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_cpp._native import runtime
+from omni_cpp.errors import Error
+from omni_cpp.media import write_wav
+
+SAMPLE_RATE = 24_000
+
+
+@dataclass(frozen=True)
+class Text:
+    """More of the answer, in whole characters."""
+
+    text: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """More of the model's thinking, which comes before the answer and is never spoken."""
+
+    text: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    """Float32 samples at 24 kHz, and the speech tokens drawn since the last such event."""
+
+    samples: NDArray[np.float32]
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Listen:
+    """The model stays silent for this second of a duplex call."""
+
+
+@dataclass(frozen=True)
+class TurnEnd:
+    """`reason` is "end", "limit" or "interrupted". After the last, drop any queued audio."""
+
+    reason: str
+
+
+Event = Text | Reasoning | Speech | Listen | TurnEnd
+
+
+def from_native(event: runtime.Event) -> Event:
+    match event.kind:
+        case "text":
+            return Text(event.text, event.tokens)
+        case "reasoning":
+            return Reasoning(event.text, event.tokens)
+        case "speech":
+            return Speech(event.samples, event.tokens)
+        case "listen":
+            return Listen()
+    return TurnEnd(event.reason)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Seconds of computing for one reply or duplex unit, its input included.
+
+    `real_time_factor` is `total` over the unit's second, or over the length of the speech made.
+    """
+
+    stages: dict[str, float]
+    total: float
+    first_text: float | None
+    first_audio: float | None
+    real_time_factor: float | None
+
+    @classmethod
+    def from_native(cls, stats: runtime.Stats, *, duplex: bool) -> Stats:
+        covered = 1.0 if duplex else stats.speech_seconds
+        return cls(
+            dict(zip(runtime.STAGES, stats.stages, strict=True)),
+            stats.total,
+            stats.first_text,
+            stats.first_audio,
+            stats.total / covered if covered else None,
+        )
+
+
+@dataclass(eq=False)
+class Reply:
+    """A whole answer. `audio` is float32 at 24 kHz, or None if speech was not asked for."""
+
+    text: str
+    reasoning: str
+    tokens: list[int]
+    audio: NDArray[np.float32] | None = field(repr=False)
+    speech_tokens: list[int] = field(repr=False)
+    reason: str
+    stats: Stats = field(repr=False)
+
+    @classmethod
+    def from_events(cls, events: Iterable[Event], stats: Stats, *, spoken: bool) -> Reply:
+        reply = cls("", "", [], None, [], "end", stats)
+        pieces = [np.zeros(0, np.float32)]
+        for event in events:
+            match event:
+                case Text(text, tokens):
+                    reply.text += text
+                    reply.tokens += tokens
+                case Reasoning(text, tokens):
+                    reply.reasoning += text
+                    reply.tokens += tokens
+                case Speech(samples, tokens):
+                    pieces.append(samples)
+                    reply.speech_tokens += tokens
+                case TurnEnd(reason):
+                    reply.reason = reason
+        reply.reasoning = reply.reasoning.rstrip("\n")
+        reply.audio = np.concatenate(pieces) if spoken else None
+        return reply
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the speech as mono 16-bit WAV."""
+        if self.audio is None:
+            raise Error("this reply has no speech to save; ask for it with speak=True")
+        write_wav(path, self.audio, SAMPLE_RATE)
+
+    def __str__(self) -> str:
+        return self.text

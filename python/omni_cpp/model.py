@@ -1,0 +1,229 @@
+"""A loaded model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from omni_cpp._native import runtime
+from omni_cpp.default_voice import DefaultVoice
+from omni_cpp.errors import Error
+from omni_cpp.events import Event, Reply
+from omni_cpp.media import Audio, Image, Video
+from omni_cpp.options import Sampling, Window, choose, decide_seed, fill, utf8
+from omni_cpp.parts import Input, image_part, to_history
+from omni_cpp.session import Session
+from omni_cpp.sources import OFFICIAL, Location, locate
+from omni_cpp.voice import Voice
+
+
+class Model:
+    """One copy of the weights, for any number of sessions on any threads. See `Model.load`."""
+
+    def __init__(self, native: runtime.Model, location: Location) -> None:
+        self._native = native
+        self._default_voice = DefaultVoice(native, location)
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str] = OFFICIAL,
+        *,
+        quant: str | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        precision: str = "fast",
+        vision: bool = True,
+        audio: bool = True,
+        speech: bool = True,
+        decoder: bool = True,
+    ) -> Model:
+        """Loads a GGUF folder, its decoder file, a Hub repository or a Hugging Face checkpoint.
+
+        `quant` picks among several decoders, Q4_K_M by default. `precision` is "fast" or "exact".
+        A part that is switched off is neither fetched nor loaded.
+        """
+        exact = choose("precision", precision, {"fast": False, "exact": True})
+        if not (threads is None or (isinstance(threads, int | np.integer) and 0 < threads < 2**31)):
+            raise Error(f"threads cannot be {threads!r}; use a whole number from 1")
+        backend = runtime.Device(device, exact, threads or 0)  # before any download
+        parts = {"decoder": decoder, "vision": vision, "audio": audio, "speech": speech}
+        where = locate(source, quant, [name for name, wanted in parts.items() if wanted])
+        folder, file = os.fsencode(where.folder), os.fsencode(where.decoder or "")
+        return cls(runtime.Model(backend, folder, file, vision, audio, speech), where)
+
+    @property
+    def device(self) -> str:
+        """Where the model runs, such as "cpu (avx2, 8 threads)"."""
+        return self._native.device
+
+    def session(
+        self,
+        mode: str = "chat",
+        *,
+        system: str | None = None,
+        speak: bool | None = None,
+        voice: Voice | None = None,
+        sampling: Sampling | None = None,
+        window: Window | None = None,
+        context: int | None = None,
+        max_slices: int | None = None,
+        seed: int | None = None,
+        image_ids: bool | None = None,
+        omni_mode: bool = False,
+    ) -> Session:
+        """Opens a conversation in "chat", "streaming" or "duplex".
+
+        `speak` defaults to true in duplex. `context` is the most rows that the decoder holds.
+        Without a `seed`, each session draws its own.
+        """
+        return self._open(
+            mode,
+            voice,
+            seed,
+            system=system,
+            speak=speak,
+            sampling=sampling,
+            window=window,
+            context=context,
+            max_slices=max_slices,
+            image_ids=image_ids,
+            omni_mode=omni_mode,
+        )
+
+    def chat(
+        self,
+        input: Input,
+        *,
+        system: str | None = None,
+        speak: bool = False,
+        voice: Voice | None = None,
+        sampling: Sampling | None = None,
+        max_tokens: int | None = None,
+        max_slices: int | None = None,
+        think: bool = False,
+        context: int | None = None,
+        image_ids: bool | None = None,
+        omni_mode: bool | None = None,
+        tts_template: bool | None = None,
+        seed: int | None = None,
+        special: bool = False,
+        stream_input: bool = False,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> Reply:
+        """Answers a string, a list of parts, or a list of {"role", "content"} messages.
+
+        `omni_mode` joins parts by nothing and takes one slice of a picture; it is on, and image
+        ids are off, if there is a video. `on_event` sees the reply as it is made.
+        """
+        history = to_history(input)
+        has_video = any(isinstance(part, Video) for _, parts in history for part in parts)
+        with self._open(
+            "chat",
+            voice,
+            seed,
+            system=system,
+            speak=speak,
+            sampling=sampling,
+            context=context,
+            max_slices=max_slices,
+            image_ids=False if image_ids is None and has_video else image_ids,
+            omni_mode=has_video if omni_mode is None else omni_mode,
+            stream_input=stream_input,
+            fit_context=True,
+        ) as session:
+            for role, parts in history:
+                session.prefill(*parts, role=role, special=special)
+            events = []
+            for event in session.generate(
+                max_tokens=max_tokens, think=think, tts_template=tts_template
+            ):
+                events.append(event)
+                if on_event:
+                    on_event(event)
+            return Reply.from_events(events, session.stats, spoken=speak)
+
+    def say(
+        self,
+        text: str,
+        *,
+        voice: Voice | None = None,
+        seed: int | None = None,
+        sampling: Sampling | None = None,
+        context: int | None = None,
+    ) -> Reply:
+        """Reads the text aloud."""
+        with self._open(
+            "chat", voice, seed, speak=True, sampling=sampling, context=context, fit_context=True
+        ) as session:
+            session.prefill("Please read the text below.", text)
+            events = list(session.generate(read_aloud=text))
+            return Reply.from_events(events, session.stats, spoken=True)
+
+    def tokenize(self, text: str, special: bool = False) -> NDArray[np.int32]:
+        """Unless `special`, the spelling of a control token is ordinary text."""
+        return np.array(self._native.tokenizer.encode(utf8(text), special), np.int32)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self._native.tokenizer.decode(tokens)
+
+    def encode_image(self, image: Any, max_slices: int = 9) -> NDArray[np.float32]:
+        """`[slices, 64, hidden]`, the overview first, of an `Image` or whatever makes one."""
+        picture = image if isinstance(image, Image) else Image(image)
+        return self._native.encode_image(image_part(picture, max_slices))
+
+    def encode_audio(self, audio: Any) -> NDArray[np.float32]:
+        """`[tokens, hidden]`, ten a second, of an `Audio` or whatever makes one."""
+        sound = audio if isinstance(audio, Audio) else Audio(audio)
+        return self._native.encode_audio(runtime.AudioPart(sound.samples))
+
+    def vocode(
+        self,
+        speech_tokens: ArrayLike,
+        voice: Voice | None = None,
+        seed: int = 0,
+        flow_steps: int | None = None,
+    ) -> NDArray[np.float32]:
+        """Speech tokens to float32 samples at 24 kHz."""
+        tokens = np.asarray(speech_tokens).reshape(-1)
+        if tokens.size and (tokens.dtype.kind not in "iu" or np.abs(tokens).max() >= 2**31):
+            raise Error("speech tokens must be whole numbers, such as those of Reply.speech_tokens")
+        prompt = _checked(voice)._prompt() if voice else self._default_voice.prompt
+        return self._native.vocode(tokens.tolist(), prompt, decide_seed(seed), flow_steps)
+
+    def _open(self, mode: str, voice: Voice | None, seed: int | None, **options: Any) -> Session:
+        native_mode = choose("mode", mode, runtime.Mode.__members__)
+        speaks = mode == "duplex" if options["speak"] is None else options["speak"]
+        if voice is not None:
+            chosen = _native_voice(_checked(voice)._prompt(), voice.audio)
+        elif speaks:
+            chosen = self._speaking_default()
+        else:
+            chosen = _native_voice(None, self._default_voice.clip if mode == "duplex" else None)
+        settings = fill(
+            runtime.SessionOptions(),
+            mode=native_mode,
+            voice=chosen,
+            seed=decide_seed(seed),
+            **options,
+        )
+        late_voice = None if voice or speaks else self._speaking_default
+        return Session(runtime.Session(self._native, settings), mode, late_voice)
+
+    def _speaking_default(self) -> runtime.Voice:
+        default = self._default_voice
+        return _native_voice(default.prompt if self._native.has_speech else None, default.clip)
+
+
+def _checked(voice: object) -> Voice:
+    if not isinstance(voice, Voice):
+        raise Error(f"voice cannot be a {type(voice).__name__}; use omni.Voice.load(path)")
+    return voice
+
+
+def _native_voice(prompt: runtime.VoicePrompt | None, clip: Audio | None) -> runtime.Voice:
+    return runtime.Voice(prompt, runtime.AudioPart(clip.samples) if clip else None)

@@ -1,0 +1,146 @@
+"""One conversation with a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_cpp._native import runtime
+from omni_cpp.errors import Error
+from omni_cpp.events import Event, Stats, from_native
+from omni_cpp.media import Video
+from omni_cpp.options import Sampling, choose, fill
+from omni_cpp.parts import Part, to_message
+
+
+class Session:
+    """Made by `Model.session`. Any number share one model; each is for one thread at a time."""
+
+    def __init__(
+        self,
+        native: runtime.Session,
+        mode: str,
+        late_voice: Callable[[], runtime.Voice] | None = None,
+    ) -> None:
+        self._native = native
+        self._mode = mode
+        self._late_voice = late_voice  # the default voice, which is not fetched until it is needed
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    def prefill(
+        self,
+        *parts: Part,
+        role: str = "user",
+        chunk: bool = False,
+        last: bool = False,
+        special: bool = False,
+    ) -> None:
+        """Adds input: a message in chat, a piece of one in streaming, a second in duplex.
+
+        In streaming, audio is a whole utterance unless `chunk`, whose final one is `last`. Text is
+        plain unless `special`, which lets the spelling of a control token become that token.
+        """
+        if self._mode == "duplex" and any(isinstance(part, Video) for part in parts):
+            raise Error("duplex takes a video a second at a time; loop over video.seconds()")
+        self._native.prefill(to_message(parts, role, chunk=chunk, last=last, special=special))
+
+    def generate(
+        self,
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        speak: bool | None = None,
+        think: bool = False,
+        tts_template: bool | None = None,
+        force_listen: bool = False,
+        force_tokens: Sequence[int] | None = None,
+        read_aloud: str | None = None,
+    ) -> Iterator[Event]:
+        """Yields the events of one reply, or one duplex second, as they are made.
+
+        The options override the session's for this reply. `force_tokens` replaces sampling, and
+        the reply stops where they do. In chat, `read_aloud` is spoken as the reply. Leaving the
+        iterator unfinished interrupts the reply.
+        """
+        if speak or read_aloud is not None:
+            self._need_voice()
+        options = fill(
+            runtime.ReplyOptions(),
+            max_tokens=max_tokens,
+            sampling=sampling,
+            speak=speak,
+            think=think,
+            tts_template=tts_template,
+            force_listen=force_listen,
+            force_tokens=force_tokens,
+            read_aloud=read_aloud,
+        )
+        reply = self._native.generate(options)
+        return (from_native(event) for event in iter(lambda: self._native.next(reply), None))
+
+    def interrupt(self) -> None:
+        """Ends the reply under way, or the one about to start. Safe from any thread.
+
+        Between two seconds of a duplex call, it makes a speaking model listen in the next.
+        """
+        self._native.interrupt()
+
+    def reset(self) -> None:
+        """Forgets the conversation."""
+        self._native.reset()
+
+    def set_mode(self, mode: str) -> None:
+        """Starts afresh in "chat", "streaming" or "duplex"."""
+        native_mode = choose("mode", mode, runtime.Mode.__members__)
+        if mode == "duplex":
+            self._need_voice()
+        self._native.set_mode(native_mode)
+        self._mode = mode
+
+    def snapshot(self) -> runtime.Snapshot:
+        """Marks the point before a reply, in case the user turns out not to have finished."""
+        return self._native.snapshot()
+
+    def restore(self, snapshot: runtime.Snapshot) -> None:
+        """Goes back to a snapshot. In streaming, no prefill may have come since."""
+        self._native.restore(snapshot)
+
+    def close(self) -> None:
+        """Frees the session's memory."""
+        self._native.close()
+        self._late_voice = None
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def logits(self) -> NDArray[np.float32]:
+        """The latest logits, before any sampling rule."""
+        return self._native.logits
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids that the last `generate` chose."""
+        return self._native.tokens
+
+    @property
+    def context_length(self) -> int:
+        """Rows in the decoder's cache, counting those that wait for the next pass."""
+        return len(self._native.rows)
+
+    @property
+    def stats(self) -> Stats:
+        return Stats.from_native(self._native.stats, duplex=self._mode == "duplex")
+
+    def _need_voice(self) -> None:
+        if self._late_voice:
+            self._native.set_voice(self._late_voice())
+            self._late_voice = None

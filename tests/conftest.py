@@ -1,0 +1,76 @@
+import functools
+import os
+
+import kit
+import pytest
+
+import omni_cpp as omni
+from omni_cpp.convert import convert, recipe
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the models under test run")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["OMNI_CPP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint_of(tmp_path_factory):
+    @functools.cache
+    def make(profile):
+        source = (
+            recipe.TINY_PROFILE if profile == "tiny" else kit.whole_kit() / "profiles" / profile
+        )
+        checkpoint = tmp_path_factory.mktemp(f"{profile}-checkpoint")
+        recipe.make_checkpoint(source, checkpoint)
+        return checkpoint
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def folder_of(checkpoint_of, tmp_path_factory):
+    @functools.cache
+    def make(profile, quant="F16"):
+        folder = tmp_path_factory.mktemp(f"{profile}-{quant}")
+        convert(checkpoint_of(profile), folder, quant=quant, progress=False)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def load(pytestconfig):
+    return functools.partial(omni.Model.load, device=pytestconfig.getoption("device"))
+
+
+@pytest.fixture(scope="session")
+def model_of(folder_of, load):
+    @functools.cache
+    def make(profile, precision="exact"):
+        return load(folder_of(profile), precision=precision)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(folder_of):
+    return folder_of("tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny(model_of):
+    return model_of("tiny")
+
+
+@pytest.fixture(scope="session", params=["tiny", "wide"])
+def profile(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model(model_of, profile):
+    return model_of(profile)

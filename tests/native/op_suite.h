@@ -1,0 +1,317 @@
+// Every op against its scalar reference, at awkward sizes. Any backend can be put through it.
+#pragma once
+
+#include <array>
+
+#include "rig.h"
+
+namespace omni::testing {
+
+class OpSuite {
+ public:
+  OpSuite(Backend& backend, Precision precision)
+      : backend_(backend),
+        fast_(precision == Precision::kFast),
+        reference_(cpu::make_backend({precision, 1, "scalar"})) {}
+
+  void run() {
+    dense_products();
+    quantized_products();
+    convolutions();
+    activations();
+    row_ops();
+    appends(backend_.cache_dtype());
+    attention(backend_.cache_dtype());
+    relative_attention(backend_.cache_dtype());
+    moves(backend_.cache_dtype());
+    speech_draws();
+    vocoder_ops();
+  }
+
+ private:
+  // A sum of independent terms has its terms' relative error, and the worst of some thousand sums
+  // is about five deviations out. One rounding's deviation is 2^-24 / sqrt(3) for float32, which a
+  // sum of n terms suffers sqrt(n) times; 2^-9 / sqrt(3) for each bfloat16 factor; and a 127th of
+  // a group's peak, itself 2.3 deviations, over sqrt(12) for each 8-bit factor.
+  static constexpr double kFloatError = 2e-5, kHalfError = 2e-3, kBfloatError = 2e-2,
+                          kByteError = 6e-2;
+
+  void test(double tolerance, const std::string& name, const std::function<void(Rig&)>& work) {
+    compare(backend_, *reference_, tolerance, join_text(fast_ ? "fast " : "exact ", name), work);
+  }
+
+  double error_of(Tolerance tolerance) const {
+    if (!fast_ || tolerance == Tolerance::kFloat) return kFloatError;
+    return tolerance == Tolerance::kSixteenBits ? kBfloatError : kByteError;
+  }
+
+  void dense_products() {
+    for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+      for (const auto tolerance :
+           {Tolerance::kFloat, Tolerance::kSixteenBits, Tolerance::kEightBits}) {
+        for (const auto& [rows, inputs, outputs] : {std::array{0, 8, 8},
+                                                    {1, 33, 65},
+                                                    {2, 588, 18},
+                                                    {5, 144, 1},
+                                                    {7, 75, 130},
+                                                    {101, 208, 47},
+                                                    {200, 31, 64}}) {
+          test(error_of(tolerance),
+               join_text(traits(dtype).name, " product ", rows, "x", inputs, "x", outputs),
+               [=](Rig& rig) {
+                 const Tensor y = rig.tensor(rows, outputs, 3);
+                 rig.stream().run(
+                     op::Linear{.y = y,
+                                .x = rig.tensor(rows, inputs, 5),
+                                .weight = rig.matrix({{dtype, outputs}}, inputs, 1, tolerance),
+                                .bias = rig.place(rig.values(outputs)),
+                                .gate = rig.place(rig.values(outputs, 0.5f)),
+                                .residual = y});
+               });
+        }
+      }
+    }
+  }
+
+  void quantized_products() {
+    const double tolerance = fast_ ? kByteError : kFloatError;
+    for (const DTypeTraits& type : kDTypes) {
+      if (type.block_values == 1) continue;
+      for (const auto& [rows, blocks, outputs] :
+           {std::array{1, 3, 70}, {3, 1, 33}, {13, 2, 97}, {98, 1, 17}}) {
+        const int inputs = blocks * (type.block_values == 32 ? 96 : 256);
+        test(tolerance, join_text(type.name, " product ", rows, "x", inputs, "x", outputs),
+             [=](Rig& rig) {
+               rig.stream().run(op::Linear{
+                   rig.tensor(rows, outputs), rig.tensor(rows, inputs, 1),
+                   rig.matrix({{type.dtype, outputs}}, inputs, 1, Tolerance::kSixteenBits)});
+             });
+      }
+    }
+    for (const int rows : {1, 9}) {
+      test(tolerance, "product of mixed types", [=](Rig& rig) {
+        const Matrix* weight = rig.matrix(
+            {{DType::kQ4_K, 40}, {DType::kQ4_K, 9}, {DType::kQ6_K, 35}, {DType::kF16, 6}}, 512, 1,
+            Tolerance::kSixteenBits);
+        rig.stream().run(op::Linear{rig.tensor(rows, 90), rig.tensor(rows, 512), weight,
+                                    rig.place(rig.values(90))});
+      });
+    }
+  }
+
+  void convolutions() {
+    for (const auto tolerance : {Tolerance::kFloat, Tolerance::kSixteenBits}) {
+      for (const auto& [rows, inputs, outputs, taps, stride, dilation, padding] :
+           {std::array{1, 80, 40, 3, 1, 1, 1},
+            {37, 129, 20, 3, 2, 1, 1},
+            {121, 18, 8, 30, 15, 1, 7},
+            {230, 9, 70, 11, 1, 5, 25},
+            {12, 64, 48, 3, 1, 2, 0},
+            {4, 16, 24, 3, 1, 1, 2}}) {
+        test(error_of(tolerance),
+             join_text("convolution of ", taps, " taps over ", rows, "x", inputs), [=](Rig& rig) {
+               const int count = (rows + 2 * padding - dilation * (taps - 1) - 1) / stride + 1;
+               rig.stream().run(op::Linear{
+                   .y = rig.tensor(count, outputs),
+                   .x = rig.tensor(rows, inputs, 2),
+                   .weight = rig.matrix({{DType::kF32, outputs}}, inputs, taps, tolerance),
+                   .stride = stride,
+                   .dilation = dilation,
+                   .padding = padding,
+                   .before = {Activation::kSnake, 0, rig.place(rig.values(inputs))},
+                   .residual = rig.tensor(count, outputs, 1)});
+             });
+      }
+    }
+  }
+
+  void activations() {
+    for (int kind = Activation::kNone; kind <= Activation::kSnake; ++kind) {
+      for (const float deviation : {1.0f, 40.0f}) {
+        test(kFloatError, join_text("activation ", kind, " at scale ", deviation), [=](Rig& rig) {
+          const Activation activation = {static_cast<Activation::Kind>(kind), 0.1f,
+                                         rig.place(rig.values(53))};
+          const Matrix* weight = rig.matrix({{DType::kF32, 53}}, 53, 1, Tolerance::kFloat);
+          const Tensor x = rig.tensor(9, 53, 0, deviation);
+          rig.stream().run(
+              op::Linear{.y = rig.tensor(9, 53), .x = x, .weight = weight, .before = activation});
+          rig.stream().run(
+              op::Linear{.y = rig.tensor(9, 53), .x = x, .weight = weight, .after = activation});
+        });
+      }
+    }
+  }
+
+  void row_ops() {
+    for (const auto& [rows, columns] : {std::array{1, 5}, {3, 72}, {70, 301}, {2, 4096}}) {
+      const std::string shape = join_text(" of ", rows, "x", columns);
+      for (const Norm::Kind kind : {Norm::kRms, Norm::kLayer, Norm::kUnitLength}) {
+        test(kFloatError, join_text("norm ", kind, shape), [=](Rig& rig) {
+          const Tensor x = rig.tensor(rows, columns, 3, 0.01f);
+          const Norm norm = {kind, 1e-5f, rig.place(rig.values(columns)),
+                             rig.place(rig.values(columns))};
+          rig.stream().run(
+              op::Normalize{rig.tensor(rows, columns, 1), x, norm, {Activation::kMish}});
+          rig.stream().run(op::Normalize{x, x, {kind, 1e-5f}});
+        });
+      }
+      test(kFloatError, "swiglu, combine and gather" + shape, [=](Rig& rig) {
+        const Tensor x = rig.tensor(rows, columns, 2, 8), z = rig.tensor(rows, columns);
+        rig.stream().run(op::Swiglu{rig.tensor(rows, columns, 1), x, z});
+        rig.stream().run(op::Combine{rig.tensor(rows, columns, 1), x.repeated(rows)});
+        rig.stream().run(op::Combine{z, x, z, 1.7f, -0.7f});
+        const int32_t* indices = rig.place(std::vector<int32_t>{rows - 1, 0, rows / 2, 0});
+        for (const bool accumulate : {false, true})
+          rig.stream().run(op::Gather{rig.tensor(4, columns, 1), x, indices, accumulate});
+      });
+    }
+  }
+
+  static Rope make_rope(Rig& rig, int head_size, bool adjacent) {
+    std::vector<float> frequencies;
+    for (int i = 0; i < head_size; i += 2)
+      frequencies.push_back(std::pow(1e4f, -1.0f * i / head_size));
+    return {rig.place(frequencies), adjacent};
+  }
+
+  // Rows of `sequences` interleaved caches, each with `cached` earlier rows, in blocks of `block`
+  // that see themselves and what is before them.
+  static const CacheRow* make_rows(Rig& rig, const CacheLayout& layout, int rows, int cached,
+                                   int block, int sequences) {
+    std::vector<CacheRow> table(rows * sequences);
+    for (int sequence = 0; sequence < sequences; ++sequence) {
+      const int end = cached + rows;
+      std::byte* cache = rig.cache(layout, end);
+      for (int t = 0; t < rows; ++t) {
+        table[t * sequences + sequence] = {cache, end, cached + t, 900 + t,
+                                           std::min(end, cached + (t / block + 1) * block)};
+      }
+    }
+    return rig.place(table);
+  }
+
+  void appends(DType dtype) {
+    for (const int size : {64, 72, 128}) {
+      for (const Norm::Kind kind : {Norm::kNone, Norm::kRms, Norm::kLayer}) {
+        test(dtype == DType::kF32 ? kFloatError : kHalfError,
+             join_text("append to heads of ", size, " with norm ", kind), [=](Rig& rig) {
+               const CacheLayout layout = {dtype, 2, 2, size};
+               const Norm norm = {kind, 1e-6f, rig.place(rig.values(size)),
+                                  kind == Norm::kLayer ? rig.place(rig.values(size)) : nullptr};
+               const Rope rope =
+                   kind == Norm::kLayer ? Rope() : make_rope(rig, size, kind == Norm::kNone);
+               const Tensor k = rig.tensor(10, 2 * size, 3);
+               rig.unwatch_last();
+               rig.stream().run(op::Append{rig.tensor(10, 4 * size, 1), k, rig.tensor(10, 2 * size),
+                                           norm, norm, rope, layout, 1,
+                                           make_rows(rig, layout, 5, 3, 1, 2)});
+             });
+      }
+    }
+  }
+
+  void attention(DType dtype) {
+    for (const auto& [size, group, rows, cached, block, sequences] :
+         {std::array{128, 4, 1, 0, 1, 1},
+          {128, 4, 1, 301, 1, 3},
+          {128, 4, 2, 47, 1, 1},
+          {128, 4, 19, 50, 1, 1},
+          {64, 1, 1, 97, 1, 1},
+          {64, 3, 7, 0, 1, 1},
+          {64, 1, 117, 0, 50, 1},
+          {64, 1, 25, 96, 25, 2},
+          {72, 1, 75, 0, 75, 1},
+          {72, 1, 3, 0, 3, 1},
+          {256, 1, 9, 60, 1, 1},
+          {5, 1, 20, 3, 1, 1}}) {
+      test(fast_ ? 2 * kBfloatError : kFloatError,
+           join_text("attention of ", rows, " rows after ", cached, " with heads of ", size),
+           [=](Rig& rig) {
+             const CacheLayout layout = {dtype, 2, 2, size};
+             const int count = rows * sequences, columns = 2 * group * size;
+             rig.stream().run(
+                 op::Attend{rig.tensor(count, columns), rig.tensor(count, columns, 4), layout, 1,
+                            make_rows(rig, layout, rows, cached, block, sequences), sequences});
+           });
+    }
+  }
+
+  void relative_attention(DType dtype) {
+    for (const auto& [size, rows, cached] : {std::array{64, 25, 70}, {64, 3, 0}, {40, 10, 9}}) {
+      test(fast_ ? 2 * kBfloatError : kFloatError,
+           join_text("relative attention of ", rows, " rows"), [=](Rig& rig) {
+             const CacheLayout layout = {dtype, 1, 2, size};
+             const op::Relative relative = {rig.tensor(2 * rows + cached - 1, 2 * size), rows - 1,
+                                            rig.place(rig.values(2 * size, 0.3f)),
+                                            rig.place(rig.values(2 * size, 0.3f))};
+             rig.stream().run(op::Attend{rig.tensor(rows, 2 * size), rig.tensor(rows, 2 * size, 1),
+                                         layout, 0, make_rows(rig, layout, rows, cached, rows, 1),
+                                         1, relative});
+           });
+    }
+  }
+
+  void moves(DType dtype) {
+    for (const int turn : {0, -3, 700}) {
+      test(dtype == DType::kF32 ? kFloatError : kHalfError, join_text("move turning by ", turn),
+           [=](Rig& rig) {
+             const CacheLayout layout = {dtype, 3, 2, 64};
+             std::vector<op::RowMove> list;
+             for (int row = 5; row < 40; ++row) list.push_back({row, row - 3});
+             rig.stream().run(op::Move{layout,
+                                       rig.cache(layout, 40),
+                                       40,
+                                       {rig.place(list), list.size()},
+                                       make_rope(rig, 64, turn > 0),
+                                       turn});
+           });
+    }
+  }
+
+  void speech_draws() {
+    for (const float temperature : {0.0f, 0.8f}) {
+      for (const bool filtered : {false, true}) {
+        test(0, join_text("speech draws at ", temperature, filtered ? ", filtered" : ""),
+             [=](Rig& rig) {
+               SpeechDraws draws = {RandomStream::named("test", 3), temperature, filtered, 5, 25};
+               CacheRow row = {};
+               SpeechDraws* state = rig.place(std::vector{draws});
+               CacheRow* place = rig.place(std::vector{row});
+               std::vector<float> logits = rig.values(6562, 3);
+               logits.back() = 30;  // ends the call as soon as that is allowed
+               for (int draw = 0; draw < 24; ++draw)
+                 rig.stream().run(
+                     op::SampleSpeech{{rig.place(logits), 1, 6562, 6562}, state, place});
+               rig.stream().read(&draws, state, sizeof draws);
+               rig.stream().read(&row, place, sizeof row);
+               check(draws.ended && draws.count == 20 && row.visible == 21,
+                     "the sampler ends after its barred draws");
+               rig.noted.assign(draws.tokens, draws.tokens + draws.count);
+             });
+      }
+    }
+  }
+
+  void vocoder_ops() {
+    for (const int frames : {1, 23}) {
+      test(kFloatError * 10, join_text("vocoder ops over ", frames, " frames"), [=](Rig& rig) {
+        const Tensor source = rig.tensor(frames, op::kFrameSamples);
+        const NoiseCursor* noise =
+            rig.place(std::vector<NoiseCursor>{{RandomStream::named("test", 1), 4800}});
+        rig.stream().run(op::HarmonicSource{source, rig.tensor(frames, 1, 2, 100),
+                                            rig.place(rig.values(op::kHarmonics)),
+                                            rig.place(rig.values(1, 0.1f)), noise});
+        const int rows = source.size() / op::kStftHop + 1;
+        rig.stream().run(op::Stft{rig.tensor(rows, 2 * op::kStftBins, 1), source});
+        rig.stream().run(op::InverseStft{rig.tensor(frames, op::kFrameSamples),
+                                         rig.tensor(rows, 2 * op::kStftBins, 1, 2)});
+      });
+    }
+  }
+
+  Backend& backend_;
+  bool fast_;
+  std::unique_ptr<Backend> reference_;
+};
+
+}  // namespace omni::testing

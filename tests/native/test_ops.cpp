@@ -1,0 +1,15 @@
+// The op suite on each instruction set that this CPU runs.
+#include "cpu/kernels.h"
+#include "op_suite.h"
+
+int main() {
+  using namespace omni;
+  for (const std::string_view isa : cpu::available_isas()) {
+    for (const Precision precision : {Precision::kExact, Precision::kFast}) {
+      const auto backend = cpu::make_backend({precision, 3, std::string(isa)});
+      testing::OpSuite(*backend, precision).run();
+    }
+    std::cout << "ran " << isa << std::endl;
+  }
+  return testing::finish();
+}

@@ -1,0 +1,66 @@
+"""Looking inside a running model, and the inputs that the goldens share."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+
+import kit
+import numpy as np
+
+import omni_cpp as omni
+from omni_cpp._native import probe
+from omni_cpp.convert.recipe import normal
+
+
+@contextmanager
+def tapped(model, *names, replace=None):
+    """Collects each value of the named taps. Those in `replace` are overwritten on the way."""
+    seen, replace = defaultdict(list), replace or {}
+
+    def observer(name, values):
+        seen[name].append(values)
+        return replace.get(name)
+
+    probe.observe(model._native, {*names, *replace}, observer)
+    try:
+        yield seen
+    finally:
+        probe.observe(model._native, set(), None)
+
+
+def noise(name, *shape):
+    return normal(name, int(np.prod(shape))).reshape(shape)
+
+
+def part(entry):
+    """A part as the conversation goldens spell it."""
+    if "text" in entry:
+        return entry["text"]
+    if "image" in entry:
+        return omni.Image(kit.MEDIA / entry["image"], entry.get("max_slice_nums"))
+    return omni.Audio(kit.samples(entry["audio"])[slice(*entry["range"])])
+
+
+def golden_voice(name, profile="tiny", audio=None):
+    golden = kit.golden("speech", profile)
+    if name == "cloned":
+        arrays = kit.golden_arrays("speech", profile)
+        mel, embedding = arrays["voice.prompt_mel"].reshape(-1, 80), arrays["voice.embedding"]
+        return omni.Voice(golden["cases"]["voice"]["tokens"], mel, embedding, audio)
+    tokens = golden["voices"][name]["tokens"]
+    mel = 2 * noise(f"voice.{name}.mel", 2 * len(tokens), 80) - 5
+    return omni.Voice(tokens, mel, noise(f"voice.{name}.embedding", 192), audio)
+
+
+def assert_speech(name, got, profile="tiny"):
+    entry = kit.golden("speech", profile)["arrays"][name]
+    assert list(got.shape) == entry["shape"], name
+    want = kit.golden_arrays("speech", profile)[name]
+    assert np.abs(got.reshape(-1)[:: entry["stride"]] - want).max() <= entry["tolerance"], name
+
+
+def of_type(events, kind):
+    return [event for event in events if isinstance(event, kind)]
+
+
+def text_of(events):
+    return "".join(event.text for event in of_type(events, omni.Text))
