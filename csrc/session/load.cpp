@@ -1,6 +1,7 @@
 // Finds a model's files, checks that they belong together, and loads the networks.
 #include <filesystem>
 
+#include "base/digest.h"
 #include "models/defaults.h"
 #include "session/model.h"
 
@@ -19,6 +20,16 @@ size_t resident_bytes(const GgufFile& file, bool halves) {
     total += tensor.bytes.size() / (halves && tensor.dtype == DType::kF32 ? 2 : 1);
   }
   return total;
+}
+
+// Saved sessions hold this, so it must never change.
+uint64_t fingerprint_of(const GgufFile& file) {
+  uint64_t state = 0;
+  for (const auto& [name, tensor] : file.tensors()) {
+    state = digest(std::as_bytes(std::span(name)), mix(state, tensor.bytes.size()));
+    state = digest(tensor.bytes.first(std::min<size_t>(tensor.bytes.size(), 1024)), state);
+  }
+  return state;
 }
 
 [[noreturn]] void reject_pair(const GgufFile& file, const GgufFile& other,
@@ -72,7 +83,10 @@ Model::Model(std::shared_ptr<Backend> backend, const ModelOptions& options, cons
       stream_(backend_->open_stream()) {
   const GgufFile* decoder =
       options.decoder.empty() ? nullptr : &files_.emplace_back(options.decoder);
-  if (decoder) read_vocabulary(*decoder);
+  if (decoder) {
+    read_vocabulary(*decoder);
+    fingerprint_ = fingerprint_of(*decoder);
+  }
   const bool text_only = decoder && !markers_->is_omni();
 
   const auto path_of = [&](const char* name) {

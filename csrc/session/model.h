@@ -27,6 +27,8 @@ class Model {
 
   Backend& backend() const { return *backend_; }
   const Networks& networks() const { return networks_; }
+  // Tells one decoder's weights from another's.
+  uint64_t fingerprint() const { return fingerprint_; }
   bool has_prompt_cache() const { return prompt_cache_ != nullptr; }
 
   // Each throws if that part is not loaded.
@@ -64,6 +66,7 @@ class Model {
   Arena weights_;
   std::list<GgufFile> files_;
   const GgufFile* prompt_cache_ = nullptr;
+  uint64_t fingerprint_ = 0;
   std::optional<Tokenizer> tokenizer_;
   std::optional<Markers> markers_;
   Networks networks_;

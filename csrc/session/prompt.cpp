@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/digest.h"
 #include "media/mel.h"
 
 namespace omni {
@@ -10,11 +11,6 @@ namespace {
 
 constexpr int kMaxSlices = 64;
 constexpr int kRowsPerSecond = 10;
-
-uint64_t mix(uint64_t digest, uint64_t value) {
-  digest = (digest ^ value) * 0x9e3779b97f4a7c15;
-  return digest ^ digest >> 29;
-}
 
 void add_media_rows(std::vector<Row>& rows, const std::shared_ptr<Encoding>& source,
                     uint64_t digest, int count) {

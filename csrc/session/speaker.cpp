@@ -35,6 +35,22 @@ void Speaker::abandon() {
   samples_.clear();
 }
 
+void Speaker::fields(Archive& archive) {
+  auto& [low, high] = flow_.encoder.stacks;
+  archive(turn_.calls, turn_.buffer, turn_.unreported, turn_.windows, turn_.vocoder, turn_.latest,
+          tts_.progress);
+  archive.cache(Stage::kTts, tts_.cache, tts_.progress.length);
+  if (turn_.windows == 0) return;
+  archive(low.length, high.length, flow_.order);
+  for (const Conformer::StackState* stack : {&low, &high}) {
+    archive.cache(Stage::kFlow, stack->cache, stack->length);
+    archive.tensor(Stage::kFlow, stack->tail);
+  }
+  for (const nn::KvCache& cache : flow_.estimator.caches)
+    archive.cache(Stage::kFlow, cache, flow_.order.size());
+  archive.tensor(Stage::kFlow, flow_.estimator.tails);
+}
+
 bool Speaker::ends_sentence(Token token) const {
   const std::string_view bytes = model_.tokenizer().bytes(token);
   return std::ranges::any_of(std::array{".", "!", "?", "\n", "。", "！", "？"},

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "session/model.h"
+#include "session/archive.h"
 #include "session/sampling.h"
 #include "session/steps.h"
 
@@ -31,6 +31,9 @@ class Speaker {
   // Whether speech ran into its draw limit since the turn began.
   bool was_cut() const { return was_cut_; }
   void abandon();
+  bool is_in_turn() const { return turn_.calls > 0; }
+  // Of a duplex turn, between two of its units.
+  void fields(Archive& archive);
 
   // One turn in chat.
   Steps read(const Group& group, const Settings& settings);

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How tokens are chosen. Unset fields take the mode's defaults; a temperature of 0 is greedy."""
+    """How tokens are chosen. Unset fields take the mode's defaults. Temperature 0 is greedy."""
 
     temperature: float | None = None
     top_k: int | None = None

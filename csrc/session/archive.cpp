@@ -1,0 +1,213 @@
+#include "session/archive.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+
+#include "base/digest.h"
+#include "gguf/blocks.h"
+#include "gguf/quantize.h"
+
+namespace omni {
+namespace {
+
+constexpr std::string_view kMagic = "OMNISESS";
+constexpr std::string_view kDamaged =
+    "it is cut off or damaged; use another copy, or start a new session";
+
+struct Transfer : Work {
+  Transfer(Stage stage, FunctionRef<void(Stream&)> task) : Work(stage), task(task) {}
+  void run(const Networks&, Stream& s) override { task(s); }
+
+  FunctionRef<void(Stream&)> task;
+};
+
+}  // namespace
+
+Archive::Archive(const Model& model, const std::string& path, Direction direction)
+    : model_(model), path_(path), direction_(direction) {
+  if (is_loading()) {
+    std::error_code problem;
+    bytes_left_ = std::filesystem::file_size(path, problem);
+    if (!problem) file_.reset(std::fopen(path.c_str(), "rb"));
+    if (!file_)
+      reject(join_text("cannot open it (", problem ? problem.message() : std::strerror(errno),
+                       "); check the path"));
+  } else {
+    std::string name = path + ".partial-XXXXXX";
+    const int descriptor = mkstemp(name.data());
+    if (descriptor < 0)
+      reject(join_text("cannot write it (", std::strerror(errno), "); try another path"));
+    partial_path_ = name;
+    file_.reset(fdopen(descriptor, "wb"));
+  }
+}
+
+Archive::~Archive() {
+  if (!partial_path_.empty()) std::remove(partial_path_.c_str());
+}
+
+void Archive::header() {
+  std::string magic(kMagic);
+  if (!is_loading() || bytes_left_ >= magic.size()) bytes(magic.data(), magic.size());
+  if (magic != kMagic) reject("it is not a saved session; give a file that Session.save wrote");
+  uint32_t version = kVersion;
+  uint64_t fingerprint = model_.fingerprint();
+  (*this)(version);
+  if (version != kVersion)
+    reject(join_text("its format version is ", version, "; upgrade omni-cpp"));
+  (*this)(fingerprint);
+  seal();
+  if (fingerprint != model_.fingerprint()) {
+    reject("it was saved with another model or quantization; resume it with that one");
+  }
+}
+
+void Archive::reject(std::string_view cause) const {
+  fail(is_loading() ? Fault::kModel : Fault::kUsage, path_, ": ", cause);
+}
+
+void Archive::bytes(void* data, size_t count) {
+  if (count == 0) return;
+  if (is_loading()) {
+    if (count > bytes_left_ || std::fread(data, 1, count, file_.get()) != count) reject(kDamaged);
+    bytes_left_ -= count;
+  } else if (std::fwrite(data, 1, count, file_.get()) != count) {
+    reject(
+        join_text("cannot write it (", std::strerror(errno), "); make room or try another path"));
+  }
+  checksum_ = digest({static_cast<const std::byte*>(data), count}, checksum_);
+}
+
+size_t Archive::length(size_t count) {
+  uint64_t stored = count;
+  (*this)(stored);
+  if (is_loading() && stored > bytes_left_) reject(kDamaged);
+  return stored;
+}
+
+void Archive::seal() {
+  const uint64_t expected = checksum_;
+  uint64_t stored = expected;
+  (*this)(stored);
+  if (stored != expected) reject(kDamaged);
+}
+
+void Archive::finish() {
+  seal();
+  if (is_loading()) return;
+  if (std::fflush(file_.get()) || fsync(fileno(file_.get())) ||
+      std::rename(partial_path_.c_str(), path_.c_str())) {
+    reject(
+        join_text("cannot write it (", std::strerror(errno), "); make room or try another path"));
+  }
+  partial_path_.clear();
+}
+
+// Rows keep the type that they were saved in, and are converted if the precision has changed.
+void Archive::cache(Stage stage, const nn::KvCache& cache, int rows) {
+  if (rows == 0) return;
+  const CacheLayout& layout = cache.layout;
+  CacheLayout stored = layout;
+  (*this)(stored.dtype, stored.layers, stored.heads, stored.head_size);
+  seal();
+  if (stored.layers != layout.layers || stored.heads != layout.heads ||
+      stored.head_size != layout.head_size || rows < 0 || rows > cache.capacity) {
+    reject(
+        "it needs a part or a default voice that this model lacks; load the whole model it was "
+        "saved with");
+  }
+  std::vector<std::byte> filed(rows * stored.row_bytes()), placed(rows * layout.row_bytes());
+  std::vector<float> values(rows * layout.head_size);
+  const auto task = [&](Stream& s) {
+    for (int64_t head = 0; head < 2 * layout.layers * layout.heads; ++head) {
+      std::byte* device = cache.data + head * cache.capacity * layout.row_bytes();
+      if (!is_loading()) s.read(filed.data(), device, filed.size());
+      bytes(filed.data(), filed.size());
+      if (!is_loading()) continue;
+      if (stored.dtype != layout.dtype) {
+        dequantize(stored.dtype, filed.data(), values);
+        quantize(layout.dtype, values, placed.data());
+      }
+      s.write(device, (stored.dtype == layout.dtype ? filed : placed).data(), placed.size());
+    }
+  };
+  Transfer transfer(stage, task);
+  model_.run(transfer);
+}
+
+void Archive::tensor(Stage stage, Tensor x) {
+  const auto task = [&](Stream& s) {
+    std::vector<float> values = s.download(x);
+    bytes(values.data(), values.size() * sizeof(float));
+    if (is_loading()) s.write(x.data, values.data(), values.size() * sizeof(float));
+  };
+  Transfer transfer(stage, task);
+  model_.run(transfer);
+}
+
+void Archive::field(bool& value) {
+  uint8_t stored = value;
+  (*this)(stored);
+  value = stored;
+}
+
+void Archive::field(Part& part) {
+  uint8_t kind = part.index();
+  (*this)(kind);
+  if (kind == 0) {
+    auto& text = std::get<TextPart>(part);
+    (*this)(text.text, text.special);
+  } else if (kind == 1) {
+    const auto* image = std::get_if<ImagePart>(&part);
+    Picture picture = image ? *image->picture : Picture();
+    std::optional<int> max_slices = image ? image->max_slices : std::nullopt;
+    (*this)(picture.size.width, picture.size.height, picture.rgb, max_slices);
+    seal();
+    if (!image) part = ImagePart(std::move(picture), max_slices);
+  } else {
+    const auto* audio = std::get_if<AudioPart>(&part);
+    std::vector<float> samples = audio ? *audio->samples : std::vector<float>();
+    (*this)(samples);
+    seal();
+    if (!audio) part = AudioPart(std::move(samples));
+  }
+}
+
+void Archive::field(Message& message) { (*this)(message.role, message.parts); }
+
+void Archive::field(VoicePrompt& prompt) { (*this)(prompt.tokens, prompt.mel, prompt.embedding); }
+
+void Archive::field(SessionOptions& options) {
+  std::optional<Part> clip = options.voice.clip;
+  (*this)(options.mode, options.system, options.speak, options.voice.prompt, clip, options.context,
+          options.max_slices, options.seed, options.image_ids, options.omni_mode,
+          options.stream_input);
+  if (const AudioPart* audio = clip ? std::get_if<AudioPart>(&*clip) : nullptr)
+    options.voice.clip = *audio;
+  Window& window = options.window;
+  (*this)(window.policy, window.high, window.low, window.units, window.previous);
+  Sampling& each = options.sampling;
+  (*this)(each.temperature, each.top_k, each.top_p, each.repetition_penalty, each.repetition_window,
+          each.length_penalty, each.min_tokens, each.listen_scale, each.listen_top_k,
+          each.force_listen_count, each.max_unit_tokens, each.speech_temperature,
+          each.speech_attention, each.flow_steps);
+}
+
+void Archive::field(SpeechBlock& block) {
+  (*this)(block.group.ids, block.group.hidden, block.text_eos, block.spoken);
+}
+
+// The sampler's settings and history begin afresh with each call of a duplex turn.
+void Archive::field(SpeechDecoder::Progress& progress) {
+  (*this)(progress.length, progress.position, progress.has_unfed, progress.draws.draw,
+          progress.draws.next);
+}
+
+void Archive::field(Vocoder::State& state) {
+  (*this)(state.mel, state.source, state.wave, state.first_frame);
+}
+
+}  // namespace omni
