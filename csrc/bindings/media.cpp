@@ -3,6 +3,7 @@
 #include "media/image.h"
 #include "media/mel.h"
 #include "media/spectrum.h"
+#include "media/voice_features.h"
 
 namespace omni::bindings {
 namespace {
@@ -76,11 +77,28 @@ void bind_mel(py::module_& module) {
       .def_property_readonly("buffered_samples", &MelStream::buffered_samples);
 }
 
+void bind_voice_features(py::module_& module) {
+  module.attr("PROMPT_RATE") = kPromptRate;
+  module.def("resample", [](const Array<float>& samples, int from_rate, int to_rate) {
+    return to_array(resample(to_span(samples), from_rate, to_rate));
+  });
+  module.def("speech_tokenizer_mel", [](const Array<float>& samples) {
+    return to_array(speech_tokenizer_mel(to_span(samples)), kTokenizerMelBins);
+  });
+  module.def("prompt_mel", [](const Array<float>& samples, int frames) {
+    return to_array(prompt_mel(to_span(samples), frames), kVoiceBins);
+  });
+  module.def("speaker_fbank", [](const Array<float>& samples) {
+    return to_array(speaker_fbank(to_span(samples)), kVoiceBins);
+  });
+}
+
 }  // namespace
 
 void bind_media(py::module_ module) {
   bind_pictures(module);
   bind_mel(module);
+  bind_voice_features(module);
 }
 
 }  // namespace omni::bindings

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 #include "base/error.h"
+#include "media/filter_bank.h"
 #include "media/spectrum.h"
 
 namespace omni {
@@ -19,65 +19,40 @@ constexpr size_t kStreamFloorSamples = 5 * kInputRate;  // a younger stream has 
 constexpr float kFloorDecades = 8;
 constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
 
-struct Triangle {
-  int first_bin = 0;
-  std::vector<double> weights;
-};
-
-// Slaney's scale is linear up to 1 kHz, which is 15 mel, and logarithmic from there.
-double mel_to_hertz(double mel) {
-  return mel < 15 ? 200 * mel / 3 : 1000 * std::pow(6.4, (mel - 15) / 27);
-}
-
-std::array<Triangle, kMelBins> make_triangles() {
-  const double top_mel = 15 + 27 * std::log(kInputRate / 2000.0) / std::log(6.4);
-  const auto edge = [&](int index) { return mel_to_hertz(top_mel * index / (kMelBins + 1)); };
-  std::array<Triangle, kMelBins> triangles;
-  for (int filter = 0; filter < kMelBins; ++filter) {
-    const double low = edge(filter), centre = edge(filter + 1), high = edge(filter + 2);
-    Triangle& triangle = triangles[filter];
-    for (int bin = 0; bin < kSpectrumBins; ++bin) {
-      const double hertz = 1.0 * bin * kInputRate / kFrameSamples;
-      const double height =
-          std::min((hertz - low) / (centre - low), (high - hertz) / (high - centre));
-      if (height <= 0) continue;
-      if (triangle.weights.empty()) triangle.first_bin = bin;
-      triangle.weights.push_back(height * 2 / (high - low));
-    }
-  }
-  return triangles;
-}
-
-const std::array<Triangle, kMelBins>& triangles() {
-  static const auto made = make_triangles();
+const FilterBank& triangles() {
+  static const FilterBank made = slaney_filters(kMelBins, kFrameSamples, kInputRate);
   return made;
 }
 
-// Writes the kMelBins logarithms of one frame of `signal`, whose ends are mirrored, and returns
+// Writes a logarithm for each filter on one frame of `signal`, whose ends are mirrored, and returns
 // the greatest.
-float log_mel_frame(std::span<const float> signal, int frame, float* out) {
-  const int length = static_cast<int>(signal.size());
+float log_mel_frame(std::span<const float> signal, int frame, float* out,
+                    const FilterBank& filters = triangles()) {
   const int start = frame * kHopSamples - kFrameSamples / 2;
-  float mirrored[kFrameSamples];
-  const bool inside = start >= 0 && start + kFrameSamples <= length;
-  for (int i = 0; !inside && i < kFrameSamples; ++i) {
-    const int period = 2 * (length - 1), phase = std::abs(start + i) % period;
-    mirrored[i] = signal[std::min(phase, period - phase)];
-  }
-  const auto power = power_spectrum(inside ? &signal[start] : mirrored);
+  float edge[kFrameSamples];
+  const bool inside = start >= 0 && start + kFrameSamples <= std::ssize(signal);
+  for (int i = 0; !inside && i < kFrameSamples; ++i) edge[i] = mirrored(signal, start + i);
+  const auto power = power_spectrum(inside ? &signal[start] : edge);
 
   float* next = out;
-  for (const Triangle& triangle : triangles()) {
-    double sum = 0;
-    int bin = triangle.first_bin;
-    for (double weight : triangle.weights) sum += weight * power[bin++];
-    *next++ = static_cast<float>(std::log10(std::max(sum, 1e-10)));
-  }
+  for (const Triangle& filter : filters)
+    *next++ = static_cast<float>(std::log10(std::max(filter(power), 1e-10)));
   return *std::max_element(out, next);
 }
 
 void to_features(std::vector<float>& logarithms, float floor) {
   for (float& value : logarithms) value = (std::max(value, floor) + 4) / 4;
+}
+
+std::vector<float> floored_mel(std::span<const float> signal, const FilterBank& filters) {
+  const int frames = static_cast<int>(signal.size()) / kHopSamples;
+  std::vector<float> mel(frames * filters.size());
+  float peak = kNoFloor;
+  for (int frame = 0; frame < frames; ++frame) {
+    peak = std::max(peak, log_mel_frame(signal, frame, &mel[frame * filters.size()], filters));
+  }
+  to_features(mel, peak - kFloorDecades);
+  return mel;
 }
 
 void check_samples(std::span<const float> samples) {
@@ -103,16 +78,14 @@ std::vector<float> offline_mel(std::span<const float> samples) {
   // The reference pads to 30 s. Frames past these 600 zeros are silent and cannot move the floor.
   std::vector<float> signal(std::min<size_t>(samples.size() + 600, kPieceSamples));
   std::ranges::copy(samples, signal.begin());
-
-  const int frames = static_cast<int>(signal.size()) / kHopSamples;
-  std::vector<float> mel(frames * kMelBins);
-  float peak = kNoFloor;
-  for (int frame = 0; frame < frames; ++frame) {
-    peak = std::max(peak, log_mel_frame(signal, frame, &mel[frame * kMelBins]));
-  }
+  std::vector<float> mel = floored_mel(signal, triangles());
   mel.resize((samples.size() + kHopSamples - 1) / kHopSamples * kMelBins);
-  to_features(mel, peak - kFloorDecades);
   return mel;
+}
+
+std::vector<float> speech_tokenizer_mel(std::span<const float> samples) {
+  check_samples(samples);
+  return floored_mel(samples, slaney_filters(kTokenizerMelBins, kFrameSamples, kInputRate));
 }
 
 MelStream::MelStream(int extra_frames) : extra_frames_(extra_frames) {

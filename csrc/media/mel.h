@@ -20,6 +20,11 @@ std::vector<float> mel_filters();
 // [ceil(samples / 160), kMelBins], floored, for a piece of at most kPieceSamples.
 std::vector<float> offline_mel(std::span<const float> samples);
 
+// The same features as the speech tokenizer takes them: [samples / 160, kTokenizerMelBins], of a
+// piece that is not padded.
+inline constexpr int kTokenizerMelBins = 128;
+std::vector<float> speech_tokenizer_mel(std::span<const float> samples);
+
 // The features of a live stream, a chunk (normally a second) at a time. It is a plain value.
 class MelStream {
  public:

@@ -94,11 +94,44 @@ std::array<double, kSpectrumBins> power_spectrum(const float* samples) {
   std::array<double, kSpectrumBins> power;
   for (int bin = 0; bin < kSpectrumBins; ++bin) {
     const Complex value = packed[bin % kPoints], opposite = packed[(kPoints - bin) % kPoints];
-    const Complex mirrored{opposite.re, -opposite.im};
-    const Complex sum = (value + mirrored + times_minus_i(value - mirrored) * roots[bin]) * 0.5;
+    const Complex conjugate{opposite.re, -opposite.im};
+    const Complex sum = (value + conjugate + times_minus_i(value - conjugate) * roots[bin]) * 0.5;
     power[bin] = sum.re * sum.re + sum.im * sum.im;
   }
   return power;
+}
+
+PowerSpectrum::PowerSpectrum(int points) : roots_(points) {
+  for (int k = 0; k < points; ++k) roots_[k] = std::polar(1.0, -2 * std::numbers::pi * k / points);
+}
+
+std::vector<double> PowerSpectrum::operator()(std::span<const double> frame) const {
+  std::vector<std::complex<double>> values(roots_.size());
+  transform(frame.data(), 1, values);
+  std::vector<double> power(values.size() / 2 + 1);
+  for (size_t bin = 0; bin < power.size(); ++bin) power[bin] = std::norm(values[bin]);
+  return power;
+}
+
+// The DFT of every `stride`-th input: halved while its length is even, and then summed directly.
+void PowerSpectrum::transform(const double* in, size_t stride,
+                              std::span<std::complex<double>> out) const {
+  const size_t length = out.size(), half = length / 2;
+  if (length % 2) {
+    for (size_t k = 0; k < length; ++k) {
+      out[k] = 0;
+      for (size_t i = 0; i < length; ++i)
+        out[k] += in[i * stride] * roots_[i * k % length * stride];
+    }
+    return;
+  }
+  transform(in, 2 * stride, out.first(half));
+  transform(in + stride, 2 * stride, out.last(half));
+  for (size_t k = 0; k < half; ++k) {
+    const std::complex<double> odd = out[half + k] * roots_[k * stride];
+    out[half + k] = out[k] - odd;
+    out[k] += odd;
+  }
 }
 
 }  // namespace omni

@@ -34,11 +34,14 @@ class Voice:
         self, tokens: ArrayLike, mel: ArrayLike, embedding: ArrayLike, audio: Audio | None = None
     ) -> None:
         try:
-            self.tokens = np.array(tokens, np.int32).reshape(-1)
+            numbers = np.array(tokens, np.float64).reshape(-1)
             self.mel = np.array(mel, np.float32)
             self.embedding = np.array(embedding, np.float32).reshape(-1)
         except (TypeError, ValueError, OverflowError) as error:
             raise Error(f"a voice is made of arrays of numbers ({error})") from None
+        if not ((numbers >= 0) & (numbers < 2**24) & (numbers == numbers.round())).all():
+            raise Error("a voice's tokens must be speech tokens, which are whole numbers from 0")
+        self.tokens = numbers.astype(np.int32)
         shape = (2 * len(self.tokens), MEL_BINS)
         if self.mel.shape != shape and (self.mel.size or self.tokens.size):
             raise Error(
@@ -46,6 +49,8 @@ class Voice:
                 f"not {self.mel.shape}"
             )
         self.mel = self.mel.reshape(shape)
+        if not self.embedding.size:
+            raise Error("the voice has no embedding")
         if not (np.isfinite(self.mel).all() and np.isfinite(self.embedding).all()):
             raise Error("the voice's mel or embedding has values that are NaN or infinite")
         if not (audio is None or isinstance(audio, Audio)):
@@ -59,7 +64,9 @@ class Voice:
         name = os.fsdecode(path)
         if file.text("general.architecture") != ARCHITECTURE:
             raise ModelError(f"{name}: it is not a voice; give a file that Voice.save wrote")
-        if (version := file.integer("omni.format_version") or 0) > FORMAT_VERSION:
+        if (version := file.integer("omni.format_version")) is None:
+            raise ModelError(f"{name}: it has no format version; make the voice again")
+        if version > FORMAT_VERSION:
             raise ModelError(f"{name}: its format version is {version}; upgrade omni-cpp")
         tokens, mel, embedding, clip = map(file.values, ("tokens", "mel", "embedding", "audio"))
         try:
@@ -72,6 +79,8 @@ class Voice:
         import gguf
 
         target = Path(os.path.realpath(path))
+        if os.path.exists(target) and not target.is_file():
+            raise Error(f"{path}: it is not a regular file; try another path")
         partial = target.parent / f".{secrets.token_hex(8)}.partial"
         writer = gguf.GGUFWriter(partial, ARCHITECTURE)
         writer.add_uint32("omni.format_version", FORMAT_VERSION)
@@ -88,7 +97,7 @@ class Voice:
         except OSError as error:
             raise Error(f"{path}: cannot write it ({error.strerror}); try another path") from None
         finally:
-            if partial.exists():
+            if os.path.exists(partial):
                 partial.unlink()
 
     def __repr__(self) -> str:
