@@ -1,8 +1,12 @@
 """Looking inside a running model, and the inputs that the goldens share."""
 
+import os
+import shutil
 from collections import defaultdict
 from contextlib import contextmanager
+from pathlib import Path
 
+import gguf
 import kit
 import numpy as np
 
@@ -64,3 +68,40 @@ def of_type(events, kind):
 
 def text_of(events):
     return "".join(event.text for event in of_type(events, omni.Text))
+
+
+def rewrite(source, target, keys=lambda values: values, tensor=lambda name, values: None):
+    """Copies a GGUF file. `tensor` may give (values, type) to store in place of the original."""
+    reader = gguf.GGUFReader(source)
+    fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    writer = gguf.GGUFWriter(f"{target}.new", "")
+    writer.kv_data[0].clear()
+    for name, value in keys({name: field.contents() for name, field in fields.items()}).items():
+        writer.add_key_value(name, value, *fields[name].types)
+    for each in reader.tensors:
+        values, kind = tensor(each.name, each.data) or (each.data, each.tensor_type)
+        writer.add_tensor(each.name, values, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    os.replace(f"{target}.new", target)
+
+
+def linked_copy(folder, target):
+    """Replacing or removing a file of the copy leaves the original alone."""
+    return Path(shutil.copytree(folder, target, copy_function=os.symlink))
+
+
+def second(index):
+    """A second of speech."""
+    return omni.Audio(np.roll(kit.samples("talk.wav"), -16000 * index)[:16000])
+
+
+def ids(model, text):
+    return model.tokenize(text, special=True).tolist()
+
+
+def summary(events):
+    """Events in a form that compares by value."""
+    return [(e.samples.tobytes(), e.tokens) if isinstance(e, omni.Speech) else e for e in events]

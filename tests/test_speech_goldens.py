@@ -1,12 +1,10 @@
 """The TTS decoder and Token2Wav against the makers' PyTorch code."""
 
-import shutil
-
 import gguf
 import kit
 import numpy as np
 import pytest
-from probing import assert_speech, golden_voice, noise, tapped
+from probing import assert_speech, golden_voice, linked_copy, noise, tapped
 
 import omni_cpp as omni
 from omni_cpp._native import probe, runtime
@@ -107,8 +105,7 @@ def write_prompt_cache(path, model, voice, steps):
 
 
 def test_prompt_cache(model, profile, cases, folder_of, load, tmp_path):
-    case, folder = cases["stream"], tmp_path / "model"
-    shutil.copytree(folder_of(profile), folder, copy_function=lambda a, b: shutil.os.symlink(a, b))
+    case, folder = cases["stream"], linked_copy(folder_of(profile), tmp_path / "model")
     voice = golden_voice(case["voice"], profile)
     write_prompt_cache(folder / "token2wav-gguf/prompt_cache.gguf", model, voice, 5)
     cached = load(folder, precision="exact", decoder=False, vision=False, audio=False)

@@ -127,6 +127,11 @@ void bind_results(py::module_& module) {
       .def_property_readonly("samples", [](const Event& self) { return to_array(self.samples); })
       .def_readonly("text", &Event::text)
       .def_readonly("tokens", &Event::tokens);
+  py::class_<Utterance>(module, "Utterance")
+      .def_readonly("role", &Utterance::role)
+      .def_readonly("text", &Utterance::text)
+      .def_readonly("start", &Utterance::start)
+      .def_readonly("end", &Utterance::end);
   module.attr("STAGES") = kStageNames;
   py::class_<Stats>(module, "Stats")
       .def_readonly("stages", &Stats::stages)
@@ -211,6 +216,17 @@ void bind_session(py::module_& module) {
            [](Session& self, uint64_t reply) {
              return released([&](const StopRequest& stop) { return self.next(reply, stop); });
            })
+      .def_static("resume",
+                  [](std::shared_ptr<Model> model, const std::string& path) {
+                    return released([&](const StopRequest& stop) {
+                      return Session::resume(model, path, stop);
+                    });
+                  })
+      .def("save", &Session::save, Released())
+      .def("remember", &Session::remember, Released())
+      .def_property_readonly("mode", &Session::mode)
+      .def_property_readonly("has_voice", &Session::has_voice)
+      .def_property_readonly("transcript", &Session::transcript)
       .def("interrupt", &Session::interrupt)
       .def("reset", &Session::reset, Released())
       .def("set_mode", &Session::set_mode, Released())

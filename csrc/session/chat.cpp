@@ -43,8 +43,6 @@ class Chat final : public Conversation {
         model_(shared.model),
         context_(shared.context),
         limit_(shared.options.context.value_or(kDefaultContext)) {
-    OMNI_CHECK(shared.options.window.policy <= Window::kOff,
-               "chat has no window; use streaming or duplex, or a larger context");
     if (!shared.options.fit_context) context_.reserve(limit_);
   }
 
@@ -54,14 +52,14 @@ class Chat final : public Conversation {
                "the first message must be the system's or the user's");
     std::vector<Message> longer = history_;
     longer.push_back(message);
-    lay_out(longer, {{}, Settings(Mode::kChat, {}), shared_.speaks()});  // refuses what cannot fit
+    check_fit(longer, notes_);
     history_ = std::move(longer);
     co_return;
   }
 
   Steps generate(const Request& request) override {
     const ReplyOptions& options = request.options;
-    const std::vector<Row> rows = lay_out(history_, request);
+    const std::vector<Row> rows = lay_out(history_, notes_, request);
     const int wanted = options.read_aloud ? 0 : options.max_tokens.value_or(kDefaultMaxTokens);
     const int most = std::min<int>(wanted, limit_ - rows.size() + 1);  // the last is not fed
     if (shared_.options.fit_context) context_.reserve(rows.size() + most);
@@ -89,22 +87,41 @@ class Chat final : public Conversation {
     shared_.end_turn(reason);
   }
 
+  // Nothing leaves a chat, so notes are simply the end of its system message.
+  Steps remember(const std::string& note) override {
+    std::vector<std::string> more = notes_;
+    more.push_back(note);
+    check_fit(history_, more);
+    notes_ = std::move(more);
+    co_return;
+  }
+
+  void fields(Archive& archive) override { archive(history_, notes_); }
   std::any snapshot() const override { return history_; }
   void restore(const std::any& snapshot) override {
     history_ = std::any_cast<std::vector<Message>>(snapshot);
   }
 
  private:
-  std::vector<Row> lay_out(std::vector<Message> messages, const Request& request) const {
+  void check_fit(const std::vector<Message>& messages,
+                 const std::vector<std::string>& notes) const {
+    lay_out(messages, notes, {{}, Settings(Mode::kChat, {}), shared_.speaks()});
+  }
+
+  std::vector<Row> lay_out(std::vector<Message> messages, const std::vector<std::string>& notes,
+                           const Request& request) const {
     const SessionOptions& options = shared_.options;
-    if (messages.front().role != Role::kSystem) {
+    if (messages.empty() || messages.front().role != Role::kSystem) {
       if (request.speak && options.voice.clip) {
         messages.insert(messages.begin(),
                         {Role::kSystem, voice_prompt(*options.voice.clip, options.system)});
       } else if (options.system) {
         messages.insert(messages.begin(), {Role::kSystem, {TextPart{*options.system}}});
+      } else if (!notes.empty()) {
+        messages.insert(messages.begin(), Message{Role::kSystem});
       }
     }
+    for (const std::string& note : notes) messages.front().parts.push_back(TextPart{note});
     const VisionEncoder* vision = model_.networks().vision.get();
     PromptStyle style = {
         .max_slices = options.max_slices.value_or(
@@ -200,6 +217,7 @@ class Chat final : public Conversation {
   Context& context_;
   int limit_;
   std::vector<Message> history_;
+  std::vector<std::string> notes_;
 };
 
 }  // namespace

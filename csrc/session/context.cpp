@@ -8,6 +8,11 @@ namespace {
 // Bounds a pass's scratch, and the work that an interruption loses.
 constexpr int kPassRows = 288;
 
+struct SavedRows : Encoding {
+  SavedRows() : Encoding(Stage::kPrefill) { rows.emplace(); }
+  void run(const Networks&, Stream&) override {}
+};
+
 }  // namespace
 
 void Context::reserve(int rows) {
@@ -40,6 +45,25 @@ void Context::truncate(int length) {
   queue_.resize(std::min(queue_.size(), length - keys_.size()));
 }
 
+void Context::fields(Archive& archive) {
+  const size_t width = model_.decoder().stack.width();
+  const auto media = std::make_shared<SavedRows>();
+  std::vector<int64_t> waiting;
+  for (const Row& row : queue_) {
+    waiting.push_back(row.key);
+    if (!row.source || archive.is_loading()) continue;
+    const auto first = row.source->rows->begin() + row.index * width;
+    media->rows->insert(media->rows->end(), first, first + width);
+  }
+  archive(keys_, waiting, *media->rows, logits);
+  archive.cache(Stage::kPrefill, cache_, keys_.size());
+  if (!archive.is_loading()) return;
+  queue_.clear();
+  int index = 0;
+  for (const int64_t key : waiting)
+    queue_.push_back(key >= 0 ? Row{key} : Row{key, media, index++});
+}
+
 Steps Context::encode(bool interruptible) {
   for (const Row& row : queue_) {
     if (!row.source || row.source->rows) continue;
@@ -66,10 +90,11 @@ Steps Context::flush(Wanted wanted) {
   }
 }
 
-Steps Context::replace(int start, int count, std::span<const Row> rows) {
-  co_await flush({.interruptible = false});  // waiting rows attend to those that leave
+Steps Context::replace(int start, int count, std::span<const Row> rows, int leave) {
+  co_await flush(
+      {.leave = leave, .interruptible = false});  // waiting rows attend to those that leave
   const int end = start + count;
-  ShiftRows shift(Stage::kPrefill, cache_, end, start + rows.size(), length() - end,
+  ShiftRows shift(Stage::kPrefill, cache_, end, start + rows.size(), keys_.size() - end,
                   model_.decoder().stack.rope());
   co_await shift;
   keys_.erase(keys_.begin() + start, keys_.begin() + end);

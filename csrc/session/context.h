@@ -2,7 +2,7 @@
 // cut needs them, so that one pass over the weights serves as many as it can.
 #pragma once
 
-#include "session/model.h"
+#include "session/archive.h"
 #include "session/steps.h"
 
 namespace omni {
@@ -37,8 +37,12 @@ class Context {
   // Runs the encoders that waiting rows need.
   Steps encode(bool interruptible = true);
   Steps flush(Wanted wanted);
-  // Puts `rows` in place of [start, start + count). Later rows move, and are not recomputed.
-  Steps replace(int start, int count, std::span<const Row> rows = {});
+  // Puts `rows` in place of [start, start + count). Later rows move, and are not recomputed. All
+  // but the last `leave` rows are fed first.
+  Steps replace(int start, int count, std::span<const Row> rows = {}, int leave = 0);
+
+  // Waiting rows must have been encoded.
+  void fields(Archive& archive);
 
   std::vector<float> logits, hidden;
 

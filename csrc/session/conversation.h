@@ -33,13 +33,15 @@ class Conversation {
  public:
   virtual ~Conversation() = default;
 
-  // Each of these two throws for bad input before it waits for anything or changes anything.
+  // Each of these three throws for bad input before it waits for anything or changes anything.
   virtual Steps prefill(const Message& message) = 0;
   virtual Steps generate(const Request& request) = 0;
+  virtual Steps remember(const std::string& note) = 0;
 
   // An interruption that came between replies.
   virtual void yield_turn() {}
 
+  virtual void fields(Archive& archive) = 0;
   virtual std::any snapshot() const = 0;
   virtual void restore(const std::any& snapshot) = 0;
 };

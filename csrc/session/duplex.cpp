@@ -140,7 +140,23 @@ class Duplex final : public Conversation {
     co_await run_window();
   }
 
+  Steps remember(const std::string& note) override {
+    Prompt prompt(model_, {});
+    prompt.text({"\n\n" + note});
+    const std::vector<Row> added = prompt.finish();
+    const Settings settings(Mode::kDuplex, shared_.options.sampling);
+    co_await make_room(added.size() + settings.max_unit_tokens + 2);
+    co_await context_.replace(prefix_rows_, 0, added, unit_.rows);
+    prefix_rows_ += added.size();
+    head_rows_ += added.size();
+  }
+
   void yield_turn() override { must_yield_ = speaking_; }
+
+  void fields(Archive& archive) override {
+    archive(hearing_, queue_, prefix_rows_, head_rows_, previous_, units_, unit_.rows, unit_.heard,
+            unit_.trailing_text, unit_count_, history_, speaking_, turn_is_open_, must_yield_);
+  }
 
   std::any snapshot() const override {
     fail(Fault::kUsage, "duplex has no snapshots; use streaming or chat");
@@ -156,6 +172,8 @@ class Duplex final : public Conversation {
   struct ClosedUnit {
     int rows;
     Tokens said;
+
+    void fields(Archive& archive) { archive(rows, said); }
   };
   struct Decision {
     Group said;
@@ -252,14 +270,14 @@ class Duplex final : public Conversation {
     int count = 0;
     for (; !units_.empty() && context_.length() - count > length; units_.pop_front())
       count += units_.front().rows;
-    if (count > 0) co_await context_.replace(head_rows_, count);
+    if (count > 0) co_await context_.replace(head_rows_, count, std::span<const Row>(), unit_.rows);
   }
 
   Steps make_room(int rows) {
     const int capacity = context_.capacity();
     if (context_.length() + rows <= capacity) co_return;
     const int least = window_.policy == Window::kOff ? context_.length() : head_rows_ + unit_.rows;
-    OMNI_REQUIRE(least + rows <= capacity, kContextFull, "the unit needs ", rows, " rows, and ",
+    OMNI_REQUIRE(least + rows <= capacity, kContextFull, "the input needs ", rows, " rows, and ",
                  capacity - least, " of ", capacity, " can be had; ask for a larger context",
                  window_.policy == Window::kOff ? " or a window" : "");
     // An eighth at a time, so that a key is turned, and rounded again, only a few times in its
@@ -300,7 +318,7 @@ class Duplex final : public Conversation {
 
   Hearing hearing_;
   std::vector<float> queue_;  // samples short of a chunk
-  int prefix_rows_ = 0;       // with the voice
+  int prefix_rows_ = 0;       // with the voice and the notes
   int head_rows_ = 0;         // all that precedes the units
   Tokens previous_;
   std::deque<ClosedUnit> units_;

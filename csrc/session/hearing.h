@@ -2,7 +2,7 @@
 #pragma once
 
 #include "media/mel.h"
-#include "session/model.h"
+#include "session/archive.h"
 
 namespace omni {
 
@@ -16,6 +16,11 @@ struct Hearing {
 
   // The rows of the next chunk.
   std::vector<Row> push(std::span<const float> samples);
+
+  void fields(Archive& archive) {
+    archive(mel, cached_rows);
+    archive.cache(Stage::kAudio, cache, cached_rows);
+  }
 
   nn::KvCache cache;
   MelStream mel;

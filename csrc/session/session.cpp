@@ -75,6 +75,7 @@ void Session::open(Mode mode) {
                                           : make_streaming(*state_);
   conversation_number_ = ++conversations;
   has_input_ = interrupted_ = false;
+  transcript_ = Transcript(mode == Mode::kDuplex);
   stats_ = {};
 }
 
@@ -106,12 +107,19 @@ void Session::advance(const StopRequest& stop) {
       waiting_.failure = std::current_exception();
     }
   }
+  const size_t known = state_->events.size();
   waiting_.resume();
+  for (size_t index = known; index < state_->events.size(); ++index)
+    transcript_.add(state_->events[index]);
   stats_.total += std::chrono::duration<double>(std::chrono::steady_clock::now() - begin).count();
   if (!steps_->done()) return;
   const std::exception_ptr failure = steps_->failure();
   steps_.reset();
   if (failure) std::rethrow_exception(failure);
+}
+
+void Session::run(Steps steps, const StopRequest& stop) {
+  for (start(std::move(steps)); steps_;) advance(stop);
 }
 
 void Session::settle() {
@@ -130,11 +138,12 @@ void Session::prefill(const Message& message, const StopRequest& stop) {
     if (interrupted_.exchange(false)) conversation_->yield_turn();
   }
   try {
-    for (start(conversation_->prefill(message)); steps_;) advance(stop);
+    run(conversation_->prefill(message), stop);
   } catch (const Interrupted&) {
     // The input is in the context, and what it still needs is done with the next pass.
   }
   has_input_ = true;
+  transcript_.add(message);
 }
 
 uint64_t Session::generate(const ReplyOptions& options, const StopRequest& stop) {
@@ -149,6 +158,7 @@ uint64_t Session::generate(const ReplyOptions& options, const StopRequest& stop)
   if (request.speak && mode != Mode::kDuplex) state_->speaker->abandon();
   request_ = request;
   state_->chosen.clear();
+  transcript_.begin_reply();
   start(conversation_->generate(*request_));
   has_input_ = false;
   return reply_number_;
@@ -167,6 +177,52 @@ std::optional<Event> Session::next(uint64_t reply, const StopRequest& stop) {
   if (event.kind == Event::kSpeech && !stats_.first_audio) stats_.first_audio = stats_.total;
   stats_.speech_seconds += static_cast<double>(event.samples.size()) / op::kSampleRate;
   return event;
+}
+
+void Session::remember(const std::string& note) {
+  Use use(*this);
+  OMNI_CHECK(!note.empty(), "the note is empty; give some text to remember");
+  settle();
+  run(conversation_->remember(note));
+}
+
+void Session::fields(Archive& archive, const StopRequest& stop) {
+  std::unique_ptr<Speaker>& speaker = state_->speaker;
+  std::optional<int> turn_steps;  // of the flow, if a duplex turn is under way
+  if (speaker && speaker->is_in_turn() && state_->options.mode == Mode::kDuplex)
+    turn_steps = speaker->voice().steps();
+  archive(has_input_, state_->random.count, state_->chosen, transcript_, state_->context,
+          *conversation_, turn_steps);
+  archive.seal();
+  if (turn_steps) {
+    prepare_speaker(Settings(Mode::kDuplex, {.flow_steps = turn_steps}), stop);
+    speaker->fields(archive);
+  }
+  archive.finish();
+}
+
+void Session::save(const std::string& path) {
+  Use use(*this);
+  settle();
+  Archive archive(*model_, path, Archive::kSaving);
+  run(state_->context.encode(false));
+  archive.header();
+  archive(state_->options);
+  archive.seal();
+  fields(archive);
+}
+
+std::unique_ptr<Session> Session::resume(std::shared_ptr<const Model> model,
+                                         const std::string& path, const StopRequest& stop) {
+  model->decoder();
+  Archive archive(*model, path, Archive::kLoading);
+  archive.header();
+  SessionOptions options;
+  archive(options);
+  archive.seal();
+  auto session = std::make_unique<Session>(model, std::move(options), stop);
+  session->fields(archive, stop);
+  return session;
 }
 
 void Session::reset() { set_mode(mode()); }
@@ -201,7 +257,7 @@ void Session::close() {
 Session::Snapshot Session::snapshot() {
   Use use(*this);
   settle();
-  return {conversation_number_, conversation_->snapshot(), state_->random, has_input_};
+  return {conversation_number_, conversation_->snapshot(), state_->random, has_input_, transcript_};
 }
 
 void Session::restore(const Snapshot& snapshot) {
@@ -212,10 +268,15 @@ void Session::restore(const Snapshot& snapshot) {
   conversation_->restore(snapshot.state);
   state_->random = snapshot.random;
   has_input_ = snapshot.has_input;
+  transcript_ = snapshot.transcript;
   interrupted_ = false;
 }
 
 Mode Session::mode() { return Use(*this), state_->options.mode; }
+bool Session::has_voice() {
+  return Use(*this), state_->options.voice.prompt || state_->options.voice.clip;
+}
+std::vector<Utterance> Session::transcript() { return Use(*this, false), transcript_.utterances(); }
 std::vector<float> Session::logits() { return Use(*this), state_->context.logits; }
 Tokens Session::tokens() { return Use(*this), state_->chosen; }
 std::vector<int64_t> Session::rows() { return Use(*this), state_->context.keys(); }

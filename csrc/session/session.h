@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "session/conversation.h"
+#include "session/transcript.h"
 
 namespace omni {
 
@@ -14,17 +15,26 @@ class Session {
     std::any state;
     TextRandom random;
     bool has_input;
+    Transcript transcript;
   };
 
   // `stop`, here and below, is polled between ops. Once it says so, the call winds down as it
   // would for interrupt().
   Session(std::shared_ptr<const Model> model, SessionOptions options, const StopRequest& stop = {});
 
+  // Continues what `save` wrote.
+  static std::unique_ptr<Session> resume(std::shared_ptr<const Model> model,
+                                         const std::string& path, const StopRequest& stop = {});
+
   void prefill(const Message& message, const StopRequest& stop = {});
   // Starts a reply, whose events `next` makes. Any other call interrupts an unfinished one.
   // Returns the number that `next` knows it by.
   uint64_t generate(const ReplyOptions& options, const StopRequest& stop = {});
   std::optional<Event> next(uint64_t reply, const StopRequest& stop = {});
+
+  // Pins a note, which no window evicts.
+  void remember(const std::string& note);
+  void save(const std::string& path);
 
   // Safe from any thread.
   void interrupt() { interrupted_ = true; }
@@ -40,6 +50,8 @@ class Session {
   void restore(const Snapshot& snapshot);
 
   Mode mode();
+  bool has_voice();
+  std::vector<Utterance> transcript();
   std::vector<float> logits();
   Tokens tokens();
   // Row::key of each row of the context.
@@ -55,6 +67,8 @@ class Session {
   // Runs the item that the steps wait for, and lets them go on to their next.
   void advance(const StopRequest& stop);
   void settle();
+  void run(Steps steps, const StopRequest& stop = {});
+  void fields(Archive& archive, const StopRequest& stop = {});
 
   std::shared_ptr<const Model> model_;
   std::unique_ptr<SessionState> state_;  // null once closed
@@ -66,6 +80,7 @@ class Session {
   uint64_t reply_number_ = 0;
   bool has_input_ = false;
   Stats stats_;
+  Transcript transcript_;
   std::atomic<bool> in_use_ = false, interrupted_ = false;
 };
 

@@ -48,6 +48,10 @@ class Streaming final : public Conversation {
       }
     }
     pieces.push_back(lay_out(message, next));
+    if (!next.early_notes.empty()) {
+      const Piece notes = {Role::kSystem, note_rows(std::exchange(next.early_notes, {}))};
+      pieces.insert(pieces.begin() + (pieces.front().role == Role::kSystem), notes);
+    }
     int count = 0;
     for (const Piece& piece : pieces) count += piece.rows.size();
     check_room(count, pieces.back().turn_start.has_value());
@@ -94,6 +98,30 @@ class Streaming final : public Conversation {
     shared_.end_turn(reason);
   }
 
+  // A note is a further system message, just after the first.
+  Steps remember(const std::string& note) override {
+    std::vector<std::string> notes = state_.early_notes;
+    notes.push_back(note);
+    const std::vector<Row> rows = note_rows(notes);
+    check_room(rows.size(), false);
+    ++edition_;
+    if (state_.phase == kFresh) {
+      state_.early_notes = std::move(notes);
+      co_return;
+    }
+    co_await run_window();
+    if (policy_ == Window::kAutomatic) co_await drop_turns(rows.size());
+    co_await context_.replace(state_.system_rows, 0, rows);
+    state_.system_rows += rows.size();
+    for (int& start : state_.turn_starts) start += rows.size();
+  }
+
+  void fields(Archive& archive) override {
+    archive(state_.phase, state_.has_heard, state_.hearing, state_.system_rows,
+            state_.pins_first_round, state_.early_notes, state_.round, state_.ledger,
+            state_.turn_starts);
+  }
+
   std::any snapshot() const override { return Snapshot{state_, context_.length(), edition_}; }
 
   // A reply writes only past the snapshot's rows and leaves the audio cache alone, so neither
@@ -101,7 +129,7 @@ class Streaming final : public Conversation {
   void restore(const std::any& any) override {
     const auto& snapshot = std::any_cast<const Snapshot&>(any);
     OMNI_CHECK(snapshot.edition == edition_,
-               "the snapshot is older than the latest prefill, and cannot be restored");
+               "the snapshot is older than the latest prefill or note, and cannot be restored");
     state_ = snapshot.state;
     context_.truncate(snapshot.length);
   }
@@ -111,12 +139,16 @@ class Streaming final : public Conversation {
   struct Entry {
     int round;
     int rows;
+
+    void fields(Archive& archive) { archive(round, rows); }
   };
   struct State {
     Phase phase = kFresh;
     bool has_heard = false;  // in this turn
     Hearing hearing;
-    int system_rows = 0;
+    int system_rows = 0;  // with the notes
+    bool pins_first_round = false;
+    std::vector<std::string> early_notes;  // waiting for the system message
     int round = 0;
     std::vector<Entry> ledger;     // the makers' undercount, by round
     std::vector<int> turn_starts;  // the true boundaries
@@ -131,6 +163,16 @@ class Streaming final : public Conversation {
     std::vector<Row> rows;
     std::optional<int> turn_start;  // among `rows`
   };
+
+  std::vector<Row> note_rows(const std::vector<std::string>& notes) const {
+    Prompt prompt(model_, {});
+    for (const std::string& note : notes) {
+      prompt.markup("<|im_start|>system\n");
+      prompt.text({note});
+      prompt.markup("<|im_end|>\n");
+    }
+    return prompt.finish();
+  }
 
   std::vector<Row> hear(const AudioPart& audio, const Message& message, State& state) const {
     model_.audio();
@@ -206,7 +248,10 @@ class Streaming final : public Conversation {
     if (policy_ == Window::kAutomatic) co_await drop_turns(rows.size());
     context_.push(rows);
     enter(piece.rows.size());
-    if (piece.role == Role::kSystem) state_.system_rows = piece.rows.size();
+    if (piece.role == Role::kSystem) {
+      state_.system_rows += piece.rows.size();
+      state_.pins_first_round = true;
+    }
     if (piece.role == Role::kAssistant) ++state_.round;
   }
 
@@ -238,7 +283,7 @@ class Streaming final : public Conversation {
     std::vector<Entry> chosen;
     int length = context_.length();
     for (const Entry& entry : state_.ledger) {
-      const bool is_pinned = entry.round == 0 && state_.system_rows > 0;
+      const bool is_pinned = entry.round == 0 && state_.pins_first_round;
       if (length <= low_ || is_pinned || entry.rows > length - state_.system_rows) continue;
       chosen.push_back(entry);
       length -= entry.rows;
@@ -312,7 +357,7 @@ class Streaming final : public Conversation {
   const int high_, low_;
   Arena arena_;
   State state_;
-  int64_t edition_ = 0;  // counts prefills
+  int64_t edition_ = 0;  // counts prefills and notes
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 """A native runtime for MiniCPM-o 4.5, the model that sees, hears and speaks at the same time."""
 
 from omni_cpp.errors import ContextFull, DeviceError, Error, MediaError, ModelError
-from omni_cpp.events import Event, Listen, Reasoning, Reply, Speech, Stats, Text, TurnEnd
+from omni_cpp.events import Event, Listen, Reasoning, Reply, Speech, Stats, Text, TurnEnd, Utterance
 from omni_cpp.media import Audio, Image, Video
 from omni_cpp.model import Model
 from omni_cpp.options import Sampling, Window
@@ -13,5 +13,5 @@ __version__ = "0.1.0"
 __all__ = [
     "Audio", "ContextFull", "DeviceError", "Error", "Event", "Image", "Listen", "MediaError",
     "Model", "ModelError", "Reasoning", "Reply", "Sampling", "Session", "Speech", "Stats", "Text",
-    "TurnEnd", "Video", "Voice", "Window",
+    "TurnEnd", "Utterance", "Video", "Voice", "Window",
 ]  # fmt: skip

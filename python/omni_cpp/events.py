@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,28 +69,43 @@ def from_native(event: runtime.Event) -> Event:
 
 
 @dataclass(frozen=True)
+class Utterance:
+    """A line of a transcript, in seconds of a duplex call or else since the session opened."""
+
+    role: str
+    text: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
 class Stats:
     """Seconds of computing for one reply or duplex unit, its input included.
 
-    `real_time_factor` is `total` over the unit's second, or over the length of the speech made.
+    `covered` is the length of the call or the speech that this bought: 1 for a duplex unit.
     """
 
     stages: dict[str, float]
     total: float
     first_text: float | None
     first_audio: float | None
-    real_time_factor: float | None
+    covered: float
+    real_time_factor: float | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        factor = self.total / self.covered if self.covered else None
+        object.__setattr__(self, "real_time_factor", factor)
+
+    def __add__(self, later: Stats) -> Stats:
+        stages = {name: seconds + later.stages[name] for name, seconds in self.stages.items()}
+        total, covered = self.total + later.total, self.covered + later.covered
+        return replace(self, stages=stages, total=total, covered=covered)
 
     @classmethod
     def from_native(cls, stats: runtime.Stats, *, duplex: bool) -> Stats:
+        stages = dict(zip(runtime.STAGES, stats.stages, strict=True))
         covered = 1.0 if duplex else stats.speech_seconds
-        return cls(
-            dict(zip(runtime.STAGES, stats.stages, strict=True)),
-            stats.total,
-            stats.first_text,
-            stats.first_audio,
-            stats.total / covered if covered else None,
-        )
+        return cls(stages, stats.total, stats.first_text, stats.first_audio, covered)
 
 
 @dataclass(eq=False)
@@ -120,7 +135,7 @@ class Reply:
                 case Speech(samples, tokens):
                     pieces.append(samples)
                     reply.speech_tokens += tokens
-                case TurnEnd(reason):
+                case TurnEnd(reason) if reason != "end":
                     reply.reason = reason
         reply.reasoning = reply.reasoning.rstrip("\n")
         reply.audio = np.concatenate(pieces) if spoken else None

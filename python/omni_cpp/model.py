@@ -15,7 +15,7 @@ from omni_cpp.errors import Error
 from omni_cpp.events import Event, Reply
 from omni_cpp.media import Audio, Image, Video
 from omni_cpp.options import Sampling, Window, choose, decide_seed, fill, utf8
-from omni_cpp.parts import Input, image_part, to_history
+from omni_cpp.parts import Input, image_part, passages, to_history
 from omni_cpp.session import Session
 from omni_cpp.sources import OFFICIAL, Location, locate
 from omni_cpp.voice import Voice
@@ -154,15 +154,31 @@ class Model:
         voice: Voice | None = None,
         seed: int | None = None,
         sampling: Sampling | None = None,
-        context: int | None = None,
     ) -> Reply:
-        """Reads the text aloud."""
+        """Reads the text aloud, however long it is."""
+        if not (isinstance(text, str) and text.strip()):
+            raise Error("there is nothing to say; give some text")
+        events: list[Event] = []
+        stats = []
         with self._open(
-            "chat", voice, seed, speak=True, sampling=sampling, context=context, fit_context=True
+            "chat", voice, seed, speak=True, sampling=sampling, fit_context=True
         ) as session:
-            session.prefill("Please read the text below.", text)
-            events = list(session.generate(read_aloud=text))
-            return Reply.from_events(events, session.stats, spoken=True)
+            for passage in passages(text):
+                session.reset()
+                session.prefill("Please read the text below.", passage)
+                events += session.generate(read_aloud=passage)
+                stats.append(session.stats)
+        return Reply.from_events(events, sum(stats[1:], stats[0]), spoken=True)
+
+    def clone_voice(self, audio: Any) -> Voice:
+        """Makes a voice from a recording: an `Audio`, or whatever makes one."""
+        return self._default_voice.clone(audio if isinstance(audio, Audio) else Audio(audio))
+
+    def resume(self, path: str | os.PathLike[str]) -> Session:
+        """Continues the conversation that `Session.save` wrote, with its settings and voice."""
+        native = runtime.Session.resume(self._native, os.fsencode(path))
+        is_settled = native.has_voice or native.mode.name == "duplex"
+        return Session(native, None if is_settled else self._speaking_default)
 
     def tokenize(self, text: str, special: bool = False) -> NDArray[np.int32]:
         """Unless `special`, the spelling of a control token is ordinary text."""
@@ -212,7 +228,7 @@ class Model:
             **options,
         )
         late_voice = None if voice or speaks else self._speaking_default
-        return Session(runtime.Session(self._native, settings), mode, late_voice)
+        return Session(runtime.Session(self._native, settings), late_voice)
 
     def _speaking_default(self) -> runtime.Voice:
         default = self._default_voice

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from omni_cpp.options import choose, utf8
 Part = str | Image | Audio | Video
 Input = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
 NativePart = runtime.TextPart | runtime.ImagePart | runtime.AudioPart
+
+# Up to 800 characters, and so 3,200 tokens: the rest, or else whole sentences, or else words.
+_PASSAGE = re.compile(r".{1,800}\Z|.{1,799}(?:[.!?](?=\s)|[\n。！？])|.{1,800}(?=\s)|.{800}", re.DOTALL)
 
 
 def to_message(
@@ -52,6 +56,11 @@ def to_history(given: Input) -> list[tuple[str, list[Part]]]:
         if not (isinstance(item, Mapping) and "role" in item and "content" in item):
             raise Error(f'message {index} must be a dict with a "role" and a "content"')
     return [(item["role"], _as_list(item["content"])) for item in items]
+
+
+def passages(text: str) -> list[str]:
+    """Cuts a text into pieces that each fit in a context twice, as reading aloud needs."""
+    return _PASSAGE.findall(text)
 
 
 def _as_list(given: object) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -9,9 +10,9 @@ from numpy.typing import NDArray
 
 from omni_cpp._native import runtime
 from omni_cpp.errors import Error
-from omni_cpp.events import Event, Stats, from_native
+from omni_cpp.events import Event, Stats, Utterance, from_native
 from omni_cpp.media import Video
-from omni_cpp.options import Sampling, choose, fill
+from omni_cpp.options import Sampling, choose, fill, utf8
 from omni_cpp.parts import Part, to_message
 
 
@@ -19,13 +20,10 @@ class Session:
     """Made by `Model.session`. Any number share one model; each is for one thread at a time."""
 
     def __init__(
-        self,
-        native: runtime.Session,
-        mode: str,
-        late_voice: Callable[[], runtime.Voice] | None = None,
+        self, native: runtime.Session, late_voice: Callable[[], runtime.Voice] | None
     ) -> None:
         self._native = native
-        self._mode = mode
+        self._mode = native.mode.name
         self._late_voice = late_voice  # the default voice, which is not fetched until it is needed
 
     @property
@@ -90,6 +88,14 @@ class Session:
         """
         self._native.interrupt()
 
+    def remember(self, text: str) -> None:
+        """Pins a note beside the system prompt, where no window evicts it."""
+        self._native.remember(utf8(text))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the conversation for `Model.resume`, whole or not at all."""
+        self._native.save(os.fsencode(os.path.realpath(path)))
+
     def reset(self) -> None:
         """Forgets the conversation."""
         self._native.reset()
@@ -135,6 +141,12 @@ class Session:
     def context_length(self) -> int:
         """Rows in the decoder's cache, counting those that wait for the next pass."""
         return len(self._native.rows)
+
+    @property
+    def transcript(self) -> list[Utterance]:
+        """What was typed and what the model said, whatever has left the context."""
+        lines = self._native.transcript
+        return [Utterance(line.role.name, line.text, line.start, line.end) for line in lines]
 
     @property
     def stats(self) -> Stats:

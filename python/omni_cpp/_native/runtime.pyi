@@ -9,9 +9,11 @@ from .text import Tokenizer
 STAGES: list[str]
 
 class Role:
+    name: str
     __members__: ClassVar[dict[str, Role]]
 
 class Mode:
+    name: str
     __members__: ClassVar[dict[str, Mode]]
 
 class Policy:
@@ -60,6 +62,12 @@ class Event:
     tokens: list[int]
     samples: NDArray[np.float32]
 
+class Utterance:
+    role: Role
+    text: str
+    start: float
+    end: float
+
 class Stats:
     stages: list[float]
     total: float
@@ -105,10 +113,17 @@ class Session:
     rows: NDArray[np.int64]
     tokens: list[int]
     stats: Stats
+    mode: Mode
+    has_voice: bool
+    transcript: list[Utterance]
     def __init__(self, model: Model, options: SessionOptions, /) -> None: ...
     def prefill(self, message: Message, /) -> None: ...
     def generate(self, options: ReplyOptions, /) -> int: ...
     def next(self, reply: int, /) -> Event | None: ...
+    @staticmethod
+    def resume(model: Model, path: bytes, /) -> Session: ...
+    def save(self, path: bytes, /) -> None: ...
+    def remember(self, note: bytes, /) -> None: ...
     def interrupt(self) -> None: ...
     def reset(self) -> None: ...
     def set_mode(self, mode: Mode, /) -> None: ...

@@ -1,0 +1,123 @@
+"""The command line."""
+
+import json
+import subprocess
+import sys
+import wave
+
+import kit
+import numpy as np
+import pytest
+from probing import golden_voice
+
+import omni_cpp as omni
+from omni_cpp.cli import main
+
+CLIP = kit.MEDIA / "clip.mp4"
+
+
+@pytest.fixture
+def run(tiny_folder, capsys):
+    def run(command, *arguments):
+        assert main([command, "-m", str(tiny_folder), "--device", "cpu", *map(str, arguments)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def read_wav(path):
+    with wave.open(str(path)) as file:
+        assert (file.getnchannels(), file.getsampwidth(), file.getframerate()) == (1, 2, 24000)
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2")
+
+
+def test_chat_gives_what_the_api_gives(run, tiny_folder, tmp_path):
+    picture, sound = kit.MEDIA / "small.png", kit.MEDIA / "question.wav"
+    voice = golden_voice("short")
+    voice.save(tmp_path / "voice.gguf")
+    want = omni.Model.load(tiny_folder, device="cpu").chat(
+        [omni.Audio(sound), omni.Image(picture), "Answer briefly."],
+        speak=True,
+        voice=voice,
+        seed=4,
+        max_tokens=9,
+        sampling=omni.Sampling(top_k=5, min_tokens=9),
+    )
+    arguments = [
+        "--audio",
+        sound,
+        "--image",
+        picture,
+        "Answer briefly.",
+        "--voice",
+        tmp_path / "voice.gguf",
+    ]
+    arguments += ["--speak", tmp_path / "answer.wav", "--seed", 4, "--max-tokens", 9]
+    arguments += ["--top-k", 5, "--min-tokens", 9]
+    assert run("chat", *arguments) == f"{want.text}\n"
+    assert np.abs(read_wav(tmp_path / "answer.wav") / 32768 - want.audio).max() < 1e-4
+    result = json.loads(run("chat", *arguments, "--json"))
+    assert (result["tokens"], result["speech_tokens"]) == (want.tokens, want.speech_tokens)
+
+
+def test_chat_about_a_video(run):
+    arguments = ["--video", CLIP, "--stack-frames", 2, "--think", "--max-tokens", 1, "--json"]
+    stages = json.loads(run("chat", *arguments))["stats"]["stages"]
+    assert stages["vision"] > 0 < stages["audio"]
+
+
+@pytest.mark.parametrize("source", [CLIP, kit.MEDIA / "talk.wav"])
+def test_duplex_writes_sound_on_the_inputs_time_line(run, tmp_path, source):
+    arguments = [source, "--speak", tmp_path / "reply.wav", "--seed", 1, "--stack-frames", 2]
+    units = json.loads(run("duplex", *arguments, "--json"))["units"]
+    samples = read_wav(tmp_path / "reply.wav")
+    assert len(units) == len(list(omni.Video(source).seconds()))
+    assert len(units) * 24000 <= len(samples) < (len(units) + 1) * 24000
+    assert [unit["listen"] for unit in units[:3]] == [True] * 3
+    first = next(unit["second"] for unit in units if not unit["listen"])
+    assert not samples[: first * 24000].any()
+    assert samples[first * 24000 : (first + 2) * 24000].any()
+    said = next(unit for unit in units if unit["text"])
+    assert f"[0:0{said['second']}] {said['text']}\n" in run("duplex", *arguments)
+
+
+def test_convert(checkpoint_of, tmp_path, capsys):
+    assert main(["convert", str(checkpoint_of("tiny")), str(tmp_path), "--quant", "Q5_K_M"]) == 0
+    captured = capsys.readouterr()
+    assert captured.out == f"{tmp_path / 'MiniCPM-o-4_5-Q5_K_M.gguf'}\n"
+    assert "100%" in captured.err
+    assert omni.Model.load(tmp_path).chat("Hi", max_tokens=2).stats.total > 0
+
+
+def test_bench(run):
+    result = json.loads(run("bench", "--json", "--repeats", 1, "--threads", 1))
+    assert (
+        " ".join(result["stages"]) == "vision audio prefill prefill_audio decode tts flow vocoder"
+    )
+    assert " ".join(result["units"]) == "listen_audio listen_video speak_video"
+    assert all(entry["ms"] > 0 for entry in [*result["stages"].values(), *result["units"].values()])
+    assert result["threads"] == 1
+    assert result["read_gb_per_s"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "COMMAND"),
+        (["chat", "Hi", "--seed", "x"], "--seed"),
+        (["chat", "Hi", "-m", "/no/model"], "/no/model"),
+        (["chat", "--image", "missing.png"], "missing.png"),
+        (["chat", "Hi", "--speak", "/no/folder/out.wav"], "cannot write"),
+        (["chat", "Hi", "--voice", CLIP], "clip.mp4"),
+        (["duplex", CLIP, "--speak", CLIP], "also an input"),
+        (["duplex", __file__], "test_cli.py"),
+        (["convert", "/no/checkpoint", "out"], "/no/checkpoint"),
+    ],
+)
+def test_a_fault_is_one_line(tmp_path, arguments, cause):
+    command = [sys.executable, "-m", "omni_cpp", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode in (1, 2)
+    assert cause in line
+    assert not result.stdout
