@@ -18,7 +18,9 @@ FILES = {
 }
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/sessions.md", "docs/voices.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/models.md", "docs/sessions.md", "docs/voices.md"]
+)
 def test_examples(tiny, tmp_path, monkeypatch, page):
     for name, source in FILES.items():
         shutil.copy(kit.MEDIA / source, tmp_path / name)

@@ -3,8 +3,9 @@
 
 #include "base/host.h"
 #include "bindings/bindings.h"
-#include "cpu/backend.h"
+#include "cpu/ceilings.h"
 #include "cpu/kernels.h"
+#include "cpu/profiler.h"
 #include "session/device.h"
 #include "session/session.h"
 #include "session/stages.h"
@@ -249,7 +250,22 @@ void bind_runtime(py::module_ module) {
   bind_model(module);
   bind_session(module);
   module.def("available_isas", &cpu::available_isas);
-  module.def("measure_read_rate", &cpu::measure_read_rate, Released());
+  module.def(
+      "measure_ceilings",
+      [](int threads) {
+        const cpu::Ceilings best = cpu::measure_ceilings(threads);
+        return std::array{best.read_bytes, best.float_operations, best.sixteen_bit_operations,
+                          best.eight_bit_operations};
+      },
+      Released());
+  module.def("start_profiler", &cpu::profiler::start);
+  module.def("stop_profiler", [] {
+    py::list records;
+    for (const auto& [op, shape, start, seconds, operations] : cpu::profiler::stop()) {
+      records.append(py::make_tuple(op, shape, start, seconds, operations));
+    }
+    return records;
+  });
   module.def("usable_cores", &usable_cores, "root"_a = "");
   module.def("available_memory", &available_memory, "root"_a = "");
 }

@@ -1,23 +1,15 @@
 #include "cpu/backend.h"
 
-#include <algorithm>
-#include <chrono>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
 #include "base/host.h"
 #include "cpu/machine.h"
+#include "cpu/profiler.h"
 #include "ops/reference.h"
 
 namespace omni::cpu {
 namespace {
-
-std::string choose_isa(const std::string& wanted) {
-  if (!wanted.empty()) return wanted;
-  const char* setting = std::getenv("OMNI_CPP_ISA");
-  return std::string(setting && *setting ? setting : available_isas().front());
-}
 
 // Each returns whether it ran the op. The rest are cheap, and run as their reference.
 bool run_tuned(const Machine& machine, const op::Linear& op, Stream& stream) {
@@ -68,6 +60,10 @@ class CpuStream final : public Stream {
 
  private:
   void issue(const Op& op) override {
+    profiler::time(op, [&] { dispatch(op); });
+  }
+
+  void dispatch(const Op& op) {
     const auto tuned = [&](const auto& each) {
       return run_tuned({*kernels_, pool_, precision_}, each, *this);
     };
@@ -84,7 +80,7 @@ class CpuStream final : public Stream {
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Options& options)
-      : isa_(choose_isa(options.isa)),
+      : isa_(options.isa.empty() ? default_isa() : options.isa),
         kernels_(kernels_for(isa_)),
         precision_(options.precision),
         pool_(options.threads > 0 ? options.threads : usable_cores()) {}
@@ -118,24 +114,6 @@ class CpuBackend final : public Backend {
 
 std::unique_ptr<Backend> make_backend(const Options& options) {
   return std::make_unique<CpuBackend>(options);
-}
-
-double measure_read_rate(int threads) {
-  constexpr size_t kPiece = 4 << 20, kPieces = 128;  // far more than any cache
-  ThreadPool pool(threads);
-  const Buffer memory = allocate_pages(kPiece * kPieces);
-  pool.run(kPieces, [&](int piece, int) { std::memset(memory.get() + piece * kPiece, 1, kPiece); });
-  std::atomic<int> found = 0;
-  double best = 0;
-  for (int repeat = 0; repeat < 5; ++repeat) {
-    const auto start = std::chrono::steady_clock::now();
-    pool.run(kPieces, [&](int piece, int) {
-      found += std::memchr(memory.get() + piece * kPiece, 0, kPiece) != nullptr;
-    });
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    best = std::max(best, kPiece * kPieces / taken.count() / 1e9);
-  }
-  return best;
 }
 
 }  // namespace omni::cpu

@@ -16,7 +16,4 @@ struct Options {
 
 std::unique_ptr<Backend> make_backend(const Options& options);
 
-// Gigabytes a second that this many threads read from main memory.
-double measure_read_rate(int threads);
-
 }  // namespace omni::cpu

@@ -1,10 +1,18 @@
 #include "cpu/kernels.h"
 
+#include <cstdlib>
+
+#if defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include "base/error.h"
 
 namespace omni::cpu {
 
-extern const Kernels kAvx2, kAvxVnni, kAvx512, kAvx512Bf16;
+extern const Kernels kAvx2, kAvxVnni, kAvx512, kAvx512Bf16, kNeon, kNeonDot, kNeonI8mm;
 
 namespace {
 
@@ -20,6 +28,20 @@ std::vector<const Kernels*> supported_kernels() {
   if (avx2 && HAS("avxvnni")) found.push_back(&kAvxVnni);
   if (avx2) found.push_back(&kAvx2);
 #undef HAS
+#elif defined(__aarch64__)
+#ifdef __APPLE__
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value;
+  };
+  const bool dot = has("hw.optional.arm.FEAT_DotProd"), i8mm = has("hw.optional.arm.FEAT_I8MM");
+#else
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, i8mm = getauxval(AT_HWCAP2) & HWCAP2_I8MM;
+#endif
+  if (dot && i8mm) found.push_back(&kNeonI8mm);
+  if (dot) found.push_back(&kNeonDot);
+  found.push_back(&kNeon);
 #endif
   return found;
 }
@@ -31,6 +53,11 @@ std::vector<std::string_view> available_isas() {
   for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
   names.push_back("scalar");
   return names;
+}
+
+std::string_view default_isa() {
+  const char* setting = std::getenv("OMNI_CPP_ISA");
+  return setting && *setting ? setting : available_isas().front();
 }
 
 const Kernels* kernels_for(std::string_view isa) {

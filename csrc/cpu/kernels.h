@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "gguf/blocks.h"
-#include "ops/op.h"
+#include "ops/backend.h"
 
 namespace omni::cpu {
 
@@ -107,10 +107,17 @@ struct Kernels {
   void (*attend_many)(const AttentionJob& job, bool pairs);
   // Up to kFewQueries, for heads of a multiple of four vectors.
   void (*attend_few)(const AttentionJob& job);
+
+  // What the machine can do at best: these only read memory, or only multiply in registers. The
+  // last returns how many operations it did.
+  int32_t (*read_memory)(const std::byte* data, size_t bytes);
+  double (*multiply_registers)(Tolerance width, int rounds);
 };
 
 // The instruction sets that this machine runs, best first, ending with "scalar".
 std::vector<std::string_view> available_isas();
+// OMNI_CPP_ISA, or else the best.
+std::string_view default_isa();
 // Null for "scalar". Throws Fault::kDevice for one that is not available.
 const Kernels* kernels_for(std::string_view isa);
 

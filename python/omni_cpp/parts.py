@@ -16,7 +16,9 @@ Input = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
 NativePart = runtime.TextPart | runtime.ImagePart | runtime.AudioPart
 
 # Up to 800 characters, and so 3,200 tokens: the rest, or else whole sentences, or else words.
-_PASSAGE = re.compile(r".{1,800}\Z|.{1,799}(?:[.!?](?=\s)|[\n。！？])|.{1,800}(?=\s)|.{800}", re.DOTALL)
+_PASSAGE = re.compile(
+    r".{1,800}\Z|.{1,799}(?:[.!?](?=\s)|[\n。！？])|.{1,800}(?=\s)|.{800}", re.DOTALL
+)
 
 
 def to_message(

@@ -80,22 +80,47 @@ class PanelReader {
   const std::byte* header_ = nullptr;
 };
 
-template <int kBits>
-OMNI_INLINE Floats accumulate(Floats sum, const WeightGroup& weights, const ByteGroup& x) {
-  if constexpr (kBits == 6) {
-    const Ints first = dot_quads<6, 4>(splat(x.offsets[0]), weights.codes, x.quads);
-    const Ints second = dot_quads<6, 4>(splat(x.offsets[1]), weights.codes + 4, x.quads + 4);
-    return fma(fma(to_floats(first), weights.scale, to_floats(second) * weights.shift),
-               splat(x.scale), sum);
-  } else {
-    if (kBits != 8 || !kDotCentresBytes) sum = fma(weights.shift, splat(x.sum), sum);
-    return fma(to_floats(dot_quads<kBits, 8>(Ints{}, weights.codes, x.quads)),
-               weights.scale * x.scale, sum);
+// sums: [kRows, kBlockWidth]
+template <int kBits, int kRows>
+OMNI_INLINE void accumulate(float* sums, const WeightGroup (&weights)[kBlockVectors],
+                            const ByteGroup* x) {
+  Floats results[kBlockVectors][kRows];
+  OMNI_UNROLL
+  for (int v = 0; v < kBlockVectors; ++v) {
+    const WeightGroup& group = weights[v];
+    constexpr int kParts = kBits == 6 ? 2 : 1, kQuads = 8 / kParts;
+    Ints dots[kParts][kRows];
+    OMNI_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const int32_t* quads[kRows];
+      OMNI_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        dots[part][r] = kBits == 6 ? splat(x[r].offsets[part]) : Ints{};
+        quads[r] = x[r].quads + part * kQuads;
+      }
+      dot_rows<kBits, kQuads>(dots[part], group.codes + part * kQuads, quads);
+    }
+    OMNI_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      Floats sum = load(sums + r * kBlockWidth + v * kLanes);
+      if constexpr (kBits == 6) {
+        const Floats both =
+            fma(to_floats(dots[0][r]), group.scale, to_floats(dots[1][r]) * group.shift);
+        results[v][r] = fma(both, splat(x[r].scale), sum);
+      } else {
+        if (kBits != 8 || !kDotCentresBytes) sum = fma(group.shift, splat(x[r].sum), sum);
+        results[v][r] = fma(to_floats(dots[0][r]), group.scale * x[r].scale, sum);
+      }
+    }
   }
+  OMNI_UNROLL
+  for (int i = 0; i < kRows * kBlockVectors; ++i)
+    store(sums + i * kLanes, results[i % kBlockVectors][i / kBlockVectors]);
 }
 
 template <DType kType>
 void multiply_blocks(const BlockJob& job) {
+  constexpr int kBits = code_bits(kType);
   const int rows = job.rows;
   float* const sums = job.sums;
   for (int i = 0; i < rows * kBlockWidth; i += kLanes) store(sums + i, Floats{});
@@ -104,16 +129,11 @@ void multiply_blocks(const BlockJob& job) {
   for (int index = 0, groups = job.groups; index < groups; ++index) {
     WeightGroup weights[kBlockVectors];
     reader.read(index, weights);
-    for (int r = 0; r < rows; ++r, ++x) {
-      Floats row[kBlockVectors];
-      OMNI_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v) {
-        row[v] = accumulate<PanelReader<kType>::kBits>(load(sums + r * kBlockWidth + v * kLanes),
-                                                       weights[v], *x);
-      }
-      OMNI_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v) store(sums + r * kBlockWidth + v * kLanes, row[v]);
-    }
+    int r = 0;
+    for (; r + kDotRows <= rows; r += kDotRows)
+      accumulate<kBits, kDotRows>(sums + r * kBlockWidth, weights, x + r);
+    if (kDotRows > 1 && r < rows) accumulate<kBits, 1>(sums + r * kBlockWidth, weights, x + r);
+    x += rows;
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/blocks.h"
+#include "cpu/kernels/ceilings.h"
 #include "cpu/kernels/dense.h"
 #include "cpu/kernels/rows.h"
 
@@ -25,7 +26,9 @@ constexpr Kernels make_table(const char* name) {
           .swiglu = swiglu,
           .store_half = store_half,
           .attend_many = attend_many,
-          .attend_few = attend_few};
+          .attend_few = attend_few,
+          .read_memory = read_memory,
+          .multiply_registers = multiply_registers};
 }
 
 }  // namespace

@@ -1,0 +1,164 @@
+// AVX2 and AVX-512, with or without VNNI and BF16.
+#pragma once
+
+// GCC 12 takes the intrinsics' deliberately undefined operands for mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/kernels/vectors.h"
+
+namespace omni::cpu {
+namespace {
+
+#ifdef __AVX512F__
+constexpr int kDenseVectors = 4;  // six rows of them leave 8 of 32 registers free
+constexpr int kBlockVectors = 2;
+#define OMNI_X86(name) _mm512_##name
+using Native = __m512i;
+using HalfNative = __m256i;
+#else
+constexpr int kDenseVectors = 2;
+constexpr int kBlockVectors = 1;
+#define OMNI_X86(name) _mm256_##name
+using Native = __m256i;
+using HalfNative = __m128i;
+#endif
+
+OMNI_INLINE Floats splat(float value) { return OMNI_X86(set1_ps)(value); }
+OMNI_INLINE Ints splat(int32_t value) { return (Ints)OMNI_X86(set1_epi32)(value); }
+OMNI_INLINE Floats fma(Floats a, Floats b, Floats c) { return OMNI_X86(fmadd_ps)(a, b, c); }
+OMNI_INLINE Floats max(Floats a, Floats b) { return OMNI_X86(max_ps)(a, b); }
+OMNI_INLINE Floats min(Floats a, Floats b) { return OMNI_X86(min_ps)(a, b); }
+OMNI_INLINE Ints round_to_ints(Floats x) { return (Ints)OMNI_X86(cvtps_epi32)(x); }
+
+OMNI_INLINE Floats load_halves(const void* from) {
+  return OMNI_X86(cvtph_ps)(load<HalfNative>(from));
+}
+OMNI_INLINE void store_halves(void* to, Floats x) {
+  store(to, OMNI_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#ifdef __AVX512F__
+
+// The first `count` lanes, which may be all of them or more. The others read as zero.
+OMNI_INLINE __mmask16 first_lanes(int count) { return (1u << smaller(count, kLanes)) - 1; }
+OMNI_INLINE Floats load_some(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+OMNI_INLINE void store_some(float* to, Floats x, int count) {
+  _mm512_mask_storeu_ps(to, first_lanes(count), x);
+}
+OMNI_INLINE Floats load_some_halves(const uint16_t* from, int count) {
+  return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(count), from));
+}
+OMNI_INLINE Floats load_signed_bytes(const void* from) {
+  return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+OMNI_INLINE void store_bytes(void* to, Ints x) { store(to, _mm512_cvtepi32_epi8((Native)x)); }
+OMNI_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+OMNI_INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
+
+#else
+
+OMNI_INLINE Native first_lanes(int count) { return (Native)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count); }
+OMNI_INLINE Floats load_some(const float* from, int count) {
+  return count >= kLanes ? load(from) : _mm256_maskload_ps(from, first_lanes(count));
+}
+OMNI_INLINE void store_some(float* to, Floats x, int count) {
+  count >= kLanes ? store(to, x) : _mm256_maskstore_ps(to, first_lanes(count), x);
+}
+OMNI_INLINE Floats load_some_halves(const uint16_t* from, int count) {
+  if (count >= kLanes) return load_halves(from);
+  uint16_t padded[kLanes] = {};
+  __builtin_memcpy(padded, from, 2 * count);
+  return load_halves(padded);
+}
+OMNI_INLINE Floats load_signed_bytes(const void* from) {
+  return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+OMNI_INLINE void store_bytes(void* to, Ints x) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((Native)x), _mm256_extracti128_si256((Native)x, 1));
+  _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+OMNI_INLINE float sum_lanes(Floats x) {
+  __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  half += _mm_movehl_ps(half, half);
+  return half[0] + half[1];
+}
+OMNI_INLINE float max_lane(Floats x) {
+  __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+  half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+  return half[0] > half[1] ? half[0] : half[1];
+}
+
+#endif
+
+#ifdef __AVX512BF16__
+
+constexpr bool kHasPairs = true;
+// 2 * kLanes consecutive values as bfloat16.
+OMNI_INLINE Floats to_pairs(Floats first, Floats second) {
+  return (Floats)_mm512_cvtne2ps_pbh(second, first);
+}
+// Lane i pairs low[i] with high[i].
+OMNI_INLINE Floats zip_pairs(Floats low, Floats high) {
+  const Ints order =
+      Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+  return (Floats)_mm512_permutexvar_epi16((Native)order, (Native)to_pairs(low, high));
+}
+OMNI_INLINE Floats fma_pairs(Floats a, Floats b, Floats c) {
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+
+constexpr bool kDotCentresBytes = false;
+template <int kBits, int kCount>
+OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
+  OMNI_UNROLL
+  for (int q = 0; q < kCount; ++q) {
+#ifdef __AVX512VNNI__
+    sum = (Ints)_mm512_dpbusd_epi32((Native)sum, (Native)codes[q], (Native)splat(quads[q]));
+#else
+    sum = (Ints)_mm256_dpbusd_avx_epi32((Native)sum, (Native)codes[q], (Native)splat(quads[q]));
+#endif
+  }
+  return sum;
+}
+
+#else
+
+constexpr bool kDotCentresBytes = true;
+template <int kBits, int kCount>
+OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
+  constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;  // quads whose sum fits 16 bits
+  OMNI_UNROLL
+  for (int first = 0; first < kCount; first += kRun) {
+    Native shorts = {};
+    OMNI_UNROLL
+    for (int q = first; q < first + kRun; ++q) {
+      Native weights = (Native)codes[q], inputs = (Native)splat(quads[q]);
+      if (kBits == 8) {
+        const Native centred = (Native)(codes[q] ^ 0x80808080);
+        weights = _mm256_abs_epi8(centred);
+        inputs = _mm256_sign_epi8(inputs, centred);
+      }
+      shorts = _mm256_add_epi16(shorts, _mm256_maddubs_epi16(weights, inputs));
+    }
+    sum += (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+  }
+  return sum;
+}
+
+#endif
+
+}  // namespace
+}  // namespace omni::cpu

@@ -1,0 +1,41 @@
+// The widest vectors that this translation unit is compiled for, with the compiler's own operators.
+#pragma once
+
+#include <cstdint>
+
+#define OMNI_INLINE [[gnu::always_inline]] inline
+#define OMNI_UNROLL _Pragma("GCC unroll 16")
+
+namespace omni::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <typename Vector = Floats>
+OMNI_INLINE Vector load(const void* from) {
+  Vector value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename Vector>
+OMNI_INLINE void store(void* to, Vector value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+OMNI_INLINE Floats abs(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
+OMNI_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+OMNI_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+
+}  // namespace
+}  // namespace omni::cpu
