@@ -83,3 +83,9 @@ if(OMNI_TESTS)
     add_test(NAME ${name} COMMAND test_${name})
   endforeach()
 endif()
+
+# What is built beside the runtime, a file for each.
+file(GLOB parts CONFIGURE_DEPENDS cmake/parts/*.cmake)
+foreach(part ${parts})
+  include(${part})
+endforeach()

@@ -33,7 +33,7 @@ def run(model: Model, threads: int, repeats: int, tell: Callable[[str], object])
     return {
         "device": model.device,
         "threads": threads,
-        "read_gb_per_s": round(runtime.measure_read_rate(threads), 1),
+        "read_gb_per_s": round(runtime.measure_ceilings(threads)[0] / 1e9, 1),
         "stages": {name: _summary(stages[name]) for name in order},
         "units": {name: _summary([unit.total for unit in each]) for name, each in units.items()},
     }

@@ -6,14 +6,21 @@ import argparse
 import io
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
 from omni_cpp import Error, __version__
-from omni_cpp.cli import bench, chat, convert, duplex
 
-COMMANDS = {"chat": chat, "duplex": duplex, "convert": convert, "bench": bench}
+
+def _commands() -> dict[str, ModuleType]:
+    """A command is a module of this package that has `add_arguments` and `run`."""
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    modules = {name: import_module(f"{__name__}.{name}") for name in names}
+    return {name: module for name, module in modules.items() if hasattr(module, "run")}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="omni-cpp", description="Run MiniCPM-o 4.5: it sees, hears and speaks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in COMMANDS.items():
+    for name, module in _commands().items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
