@@ -223,3 +223,31 @@ def test_bad_input(tiny, given, options, cause):
 def test_odd_text(tiny):
     for text in ("", "\0", "lone \ud800 surrogate", "\ufeffmark\r\n"):
         assert tiny.chat(text, max_tokens=1, sampling=omni.Sampling(min_tokens=1)).tokens
+
+
+def test_a_short_first_window_brings_sound_sooner(tiny):
+    def speech(**options):
+        sampling = omni.Sampling(flow_steps=1, **options)
+        with tiny.session(
+            speak=True, voice=golden_voice("short"), sampling=sampling, seed=1
+        ) as chat:
+            return of_type(answer(chat, "Hi", force_tokens=ids(tiny, "12")), omni.Speech)
+
+    usual, early = speech(), speech(first_window=10)
+    assert [len(events[0].tokens) for events in (usual, early)] == [28, 10]
+    assert [len(event.samples) for event in early[:2]] == [7 * 960, 24_000]
+    for total in (lambda event: len(event.samples), lambda event: sum(event.tokens)):
+        assert sum(map(total, early)) == sum(map(total, usual))
+    with pytest.raises(omni.Error, match="first_window is 7"):
+        speech(first_window=7)
+
+
+def test_an_eight_bit_cache_stays_close_and_resumes_as_any_other(tiny, tiny_folder, load, tmp_path):
+    logits = []
+    for model in (tiny, load(tiny_folder, precision="exact", cache="8-bit")):
+        with model.session() as chat:
+            answer(chat, PICTURE, "What is it?", force_tokens=ids(tiny, "123"))
+            logits.append(chat.logits)
+            chat.save(tmp_path / "chat")
+    assert 1e-5 < kit.relative_error(logits[1], logits[0]) < 0.05
+    assert tiny.resume(tmp_path / "chat").context_length > 64

@@ -95,7 +95,8 @@ void bind_options(py::module_& module) {
       .FIELD(Sampling, length_penalty).FIELD(Sampling, min_tokens).FIELD(Sampling, listen_scale)
       .FIELD(Sampling, listen_top_k).FIELD(Sampling, force_listen_count)
       .FIELD(Sampling, max_unit_tokens).FIELD(Sampling, speech_temperature)
-      .FIELD(Sampling, speech_attention).FIELD(Sampling, flow_steps);
+      .FIELD(Sampling, speech_attention).FIELD(Sampling, flow_steps)
+      .FIELD(Sampling, first_window);
   py::class_<Window>(module, "Window").def(py::init())
       .FIELD(Window, policy).FIELD(Window, high).FIELD(Window, low).FIELD(Window, units)
       .FIELD(Window, previous);
@@ -161,10 +162,11 @@ void bind_model(py::module_& module) {
       }));
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
       .def(py::init([](std::shared_ptr<Backend> backend, const std::string& folder,
-                       const std::string& decoder, bool vision, bool audio, bool speech) {
+                       const std::string& decoder, bool vision, bool audio, bool speech,
+                       bool eight_bit_cache) {
         return released([&](const StopRequest& stop) {
           return std::make_shared<Model>(
-              backend, ModelOptions{folder, decoder, vision, audio, speech}, stop);
+              backend, ModelOptions{folder, decoder, vision, audio, speech, eight_bit_cache}, stop);
         });
       }))
       .def_property_readonly("has_speech",

@@ -1,8 +1,8 @@
 // Filling the cache, and cutting attention into jobs of queries that share a head of it.
 #include <algorithm>
-#include <cstring>
 
 #include "cpu/machine.h"
+#include "gguf/quantize.h"
 #include "ops/reference.h"
 
 namespace omni::cpu {
@@ -28,10 +28,10 @@ void append(const Machine& machine, const op::Append& op) {
         const float* from = (is_value ? op.v : op.k).row(t) + head * size;
         std::byte* to = row.cache + layout.offset(row.capacity, op.layer, is_value, head) +
                         row.index * layout.row_bytes();
-        if (layout.dtype == DType::kF32) {
-          std::memcpy(to, from, layout.row_bytes());
-        } else {
+        if (layout.dtype == DType::kF16) {
           machine.kernels.store_half(from, size, reinterpret_cast<uint16_t*>(to));
+        } else {
+          quantize(layout.dtype, {from, static_cast<size_t>(size)}, to);
         }
       }
     }

@@ -85,7 +85,7 @@ PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType s
   const bool fast = machine.precision == Precision::kFast;
   PackedPart part = {.outputs = outputs};
   part.quantized = is_quantized(stored) ||
-                   (fast && source.tolerance == Tolerance::kEightBits && source.taps == 1);
+                   (fast && source.tolerance >= Tolerance::kEightBits && source.taps == 1);
   if (part.quantized) {
     part.dtype = is_quantized(stored) ? stored : DType::kQ8_0;
     const int groups = divide_up(source.inputs, kGroupValues);

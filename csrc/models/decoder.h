@@ -8,8 +8,8 @@ namespace omni {
 class Decoder {
  public:
   // The file must stay open: embeddings are looked up in it, on the host.
-  explicit Decoder(const nn::Weights& weights)
-      : stack(weights),
+  Decoder(const nn::Weights& weights, bool eight_bit_cache)
+      : stack(weights, eight_bit_cache),
         embeddings_(weights.file.tensor("token_embd.weight", {-1, stack.width()})),
         head_(weights.linear(weights.file.find("output.weight") ? "output" : "token_embd",
                              stack.width(), vocabulary_size())) {}

@@ -4,7 +4,7 @@
 
 namespace omni::nn {
 
-Transformer::Transformer(const Weights& weights) {
+Transformer::Transformer(const Weights& weights, bool eight_bit_cache) {
   const GgufFile& file = weights.file;
   const std::string family(file.text("general.architecture").value_or("unnamed"));
   OMNI_REQUIRE(family == "qwen3" || family == "llama", kModel, file.path(),
@@ -24,6 +24,11 @@ Transformer::Transformer(const Weights& weights) {
   const int inner = file.count(family + ".feed_forward_length");
   const float epsilon = file.real(family + ".attention.layer_norm_rms_epsilon").value_or(1e-6);
   layout_ = weights.cache_layout(file.count(family + ".block_count"), kv_heads, keys);
+  if (eight_bit_cache) {
+    OMNI_CHECK(size % 32 == 0, "an 8-bit cache needs heads of a multiple of 32, and ", file.path(),
+               " has ", size, "; use the default cache");
+    layout_.dtype = DType::kQ8_0;
+  }
 
   const float base = file.real(family + ".rope.freq_base").value_or(10000);
   std::vector<float> frequencies;

@@ -7,7 +7,7 @@ namespace omni::nn {
 
 class Transformer {
  public:
-  explicit Transformer(const Weights& weights);
+  explicit Transformer(const Weights& weights, bool eight_bit_cache = false);
 
   int width() const { return width_; }
   const CacheLayout& cache_layout() const { return layout_; }

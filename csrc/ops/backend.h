@@ -18,7 +18,8 @@ enum class Precision { kExact, kFast };
 
 // The narrowest arithmetic that a product bears in `fast`. In `exact` all are float32.
 // Weights that are stored quantized always meet 8-bit activations in `fast`.
-enum class Tolerance { kFloat, kSixteenBits, kEightBits };
+// kEightBits has a scale for each 32 values, and kCoarseEightBits may have fewer.
+enum class Tolerance { kFloat, kSixteenBits, kEightBits, kCoarseEightBits };
 
 // Rows of a weight in host memory, as a GGUF file stores them.
 struct StoredRows {

@@ -30,12 +30,14 @@ struct Activation {
 
 // Keys and values. One cache is [layers, keys or values, heads, capacity, head_size].
 struct CacheLayout {
-  DType dtype = DType::kF32;  // or kF16
+  DType dtype = DType::kF32;  // or kF16, or kQ8_0 for heads of whole blocks
   int layers = 0;
   int heads = 0;
   int head_size = 0;
 
-  constexpr int64_t row_bytes() const { return head_size * (dtype == DType::kF32 ? 4 : 2); }
+  constexpr int64_t row_bytes() const {
+    return dtype == DType::kQ8_0 ? head_size / 32 * 34 : head_size * (dtype == DType::kF32 ? 4 : 2);
+  }
   constexpr int64_t bytes(int capacity) const { return offset(capacity, layers, 0, 0); }
   constexpr int64_t offset(int capacity, int layer, int is_value, int head) const {
     return ((layer * int64_t{2} + is_value) * heads + head) * capacity * row_bytes();

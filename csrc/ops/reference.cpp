@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "gguf/blocks.h"
+#include "gguf/quantize.h"
 
 namespace omni::reference {
 namespace {
@@ -55,11 +56,7 @@ void normalize(float* y, const float* x, int count, const Norm& norm) {
 }
 
 void store_head(const CacheLayout& layout, std::byte* to, const float* head) {
-  if (layout.dtype == DType::kF32) {
-    std::memcpy(to, head, layout.row_bytes());
-  } else {
-    std::transform(head, head + layout.head_size, reinterpret_cast<uint16_t*>(to), float_to_half);
-  }
+  quantize(layout.dtype, {head, static_cast<size_t>(layout.head_size)}, to);
 }
 
 void load_head(const CacheLayout& layout, const std::byte* from, float* head) {

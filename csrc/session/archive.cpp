@@ -193,7 +193,7 @@ void Archive::field(SessionOptions& options) {
   (*this)(each.temperature, each.top_k, each.top_p, each.repetition_penalty, each.repetition_window,
           each.length_penalty, each.min_tokens, each.listen_scale, each.listen_top_k,
           each.force_listen_count, each.max_unit_tokens, each.speech_temperature,
-          each.speech_attention, each.flow_steps);
+          each.speech_attention, each.flow_steps, each.first_window);
 }
 
 void Archive::field(SpeechBlock& block) {

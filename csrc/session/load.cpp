@@ -126,11 +126,13 @@ Model::Model(std::shared_ptr<Backend> backend, const ModelOptions& options, cons
       check_sizes(file, width, decoder, decoder->tensor("token_embd.weight", {-1, -1}).shape[1]);
   };
   if (vision) {
-    networks_.vision = std::make_unique<VisionEncoder>(weights(vision));
+    networks_.vision =
+        std::make_unique<VisionEncoder>(weights(vision).with(Tolerance::kCoarseEightBits));
     check_width(vision, networks_.vision->output_width());
   }
   if (audio) {
-    networks_.audio = std::make_unique<AudioEncoder>(weights(audio));
+    networks_.audio =
+        std::make_unique<AudioEncoder>(weights(audio).with(Tolerance::kCoarseEightBits));
     check_width(audio, networks_.audio->output_width());
   }
   if (tts) {
@@ -140,7 +142,8 @@ Model::Model(std::shared_ptr<Backend> backend, const ModelOptions& options, cons
     check_width(tts, networks_.tts->input_width());
     check_sizes(tts, networks_.tts->code_count(), extra, networks_.flow->code_count());
   }
-  if (decoder) networks_.decoder = std::make_unique<Decoder>(weights(decoder));
+  if (decoder)
+    networks_.decoder = std::make_unique<Decoder>(weights(decoder), options.eight_bit_cache);
   stream_->synchronize();
 }
 

@@ -16,6 +16,7 @@ struct ModelOptions {
   bool vision = true;   // a text-only decoder has none of these three
   bool audio = true;
   bool speech = true;
+  bool eight_bit_cache = false;  // for the decoder's keys and values
 };
 
 using StopRequest = std::function<bool()>;

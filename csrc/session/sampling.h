@@ -11,11 +11,13 @@ namespace omni {
 // Sampling with every field decided and checked.
 struct Settings {
   static constexpr int kMaxRepetitionWindow = 8192;
+  static constexpr int kShortestWindow = 8;  // of speech tokens
 
   Settings(Mode mode, const Sampling& session, const Sampling& reply = {});
 
   float temperature, top_p, repetition_penalty, length_penalty, listen_scale, speech_temperature;
   int top_k, min_tokens, listen_top_k, force_listen_count, max_unit_tokens;
+  int first_window;       // speech tokens
   int repetition_window;  // 0 in chat: the whole reply
   // Unset: what the model's files say.
   std::optional<int> flow_steps;

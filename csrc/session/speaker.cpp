@@ -9,7 +9,6 @@ constexpr int kChatDraws = 2048;
 constexpr int kChatBarredDraws = 50;
 constexpr int kStreamingTokens = 500;
 constexpr int kUnitTokens = 25;
-constexpr int kShortestWindow = 8;
 // About a minute of speech, well inside the 82 s that a chat call's draws allow.
 constexpr size_t kPassageTokens = 200;
 
@@ -89,7 +88,8 @@ Steps Speaker::run_call(const Group& group, bool text_eos, Call call, const Sett
   FeedSpeech feed(tts_, turn_.latest);
   co_await feed;
   for (int left = call.most_tokens; left > 0 && !draws.ended;) {
-    const int wanted = call.speaks_early ? Flow::kWindowTokens - turn_.buffer.size() : left;
+    const size_t full = turn_.windows == 0 ? settings.first_window : Flow::kWindowTokens;
+    const int wanted = call.speaks_early ? full - turn_.buffer.size() : left;
     DrawSpeech draw(tts_, call.cache_window ? 1 : std::min(left, wanted));
     co_await draw;
     left -= draw.count;
@@ -97,7 +97,7 @@ Steps Speaker::run_call(const Group& group, bool text_eos, Call call, const Sett
       list->insert(list->end(), draw.tokens.begin(), draw.tokens.end());
     }
     if (call.cache_window) co_await keep_latest(call.cache_window);
-    if (call.speaks_early && turn_.buffer.size() == Flow::kWindowTokens) {
+    if (call.speaks_early && turn_.buffer.size() == full) {
       co_await window(false);
       report();
     }
@@ -214,7 +214,7 @@ Steps Speaker::unit(const Group& group, bool end_of_turn, const Settings& settin
   SpeechDraws& draws = tts_.progress.draws;
   draws.draw += !draws.ended;
 
-  while (turn_.buffer.size() >= kShortestWindow) co_await window(false);
+  while (turn_.buffer.size() >= Settings::kShortestWindow) co_await window(false);
   if (end_of_turn) {
     co_await finish();
     co_return;

@@ -58,7 +58,7 @@ struct Sampling {
   std::optional<float> temperature, top_p, repetition_penalty, length_penalty, listen_scale,
       speech_temperature;
   std::optional<int> top_k, repetition_window, min_tokens, listen_top_k, force_listen_count,
-      max_unit_tokens, flow_steps;
+      max_unit_tokens, flow_steps, first_window;
   std::optional<SpeechAttention> speech_attention;
 };
 

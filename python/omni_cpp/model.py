@@ -41,20 +41,23 @@ class Model:
         audio: bool = True,
         speech: bool = True,
         decoder: bool = True,
+        cache: str = "auto",
     ) -> Model:
         """Loads a GGUF folder, its decoder file, a Hub repository or a Hugging Face checkpoint.
 
         `quant` picks among several decoders, Q4_K_M by default. `precision` is "fast" or "exact".
-        A part that is switched off is neither fetched nor loaded.
+        A part that is switched off is neither fetched nor loaded. With `cache="8-bit"` the
+        decoder's keys and values take about half the memory.
         """
         exact = choose("precision", precision, {"fast": False, "exact": True})
+        small_cache = choose("cache", cache, {"auto": False, "8-bit": True})
         if not (threads is None or (isinstance(threads, int | np.integer) and 0 < threads < 2**31)):
             raise Error(f"threads cannot be {threads!r}; use a whole number from 1")
         backend = runtime.Device(device, exact, threads or 0)  # before any download
         parts = {"decoder": decoder, "vision": vision, "audio": audio, "speech": speech}
         where = locate(source, quant, [name for name, wanted in parts.items() if wanted])
         folder, file = os.fsencode(where.folder), os.fsencode(where.decoder or "")
-        return cls(runtime.Model(backend, folder, file, vision, audio, speech), where)
+        return cls(runtime.Model(backend, folder, file, vision, audio, speech, small_cache), where)
 
     @property
     def device(self) -> str:

@@ -33,6 +33,7 @@ class Sampling:
     speech_temperature: float | None = None
     speech_attention: str | None = None
     flow_steps: int | None = None
+    first_window: int | None = None
 
     def _native(self) -> runtime.Sampling:
         values = asdict(self)

@@ -20,10 +20,12 @@ class OpSuite {
     convolutions();
     activations();
     row_ops();
-    appends(backend_.cache_dtype());
-    attention(backend_.cache_dtype());
+    for (const DType dtype : {backend_.cache_dtype(), DType::kQ8_0}) {
+      appends(dtype);
+      attention(dtype);
+      moves(dtype);
+    }
     relative_attention(backend_.cache_dtype());
-    moves(backend_.cache_dtype());
     speech_draws();
     vocoder_ops();
   }
@@ -45,10 +47,15 @@ class OpSuite {
     return tolerance == Tolerance::kSixteenBits ? kBfloatError : kByteError;
   }
 
+  // Of a cache, whose values may round to either side.
+  static double error_of(DType dtype) {
+    return dtype == DType::kF32 ? kFloatError : dtype == DType::kF16 ? kHalfError : kByteError;
+  }
+
   void dense_products() {
     for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-      for (const auto tolerance :
-           {Tolerance::kFloat, Tolerance::kSixteenBits, Tolerance::kEightBits}) {
+      for (const auto tolerance : {Tolerance::kFloat, Tolerance::kSixteenBits,
+                                   Tolerance::kEightBits, Tolerance::kCoarseEightBits}) {
         for (const auto& [rows, inputs, outputs] : {std::array{0, 8, 8},
                                                     {1, 33, 65},
                                                     {2, 588, 18},
@@ -192,9 +199,10 @@ class OpSuite {
 
   void appends(DType dtype) {
     for (const int size : {64, 72, 128}) {
+      if (size % traits(dtype).block_values) continue;
       for (const Norm::Kind kind : {Norm::kNone, Norm::kRms, Norm::kLayer}) {
-        test(dtype == DType::kF32 ? kFloatError : kHalfError,
-             join_text("append to heads of ", size, " with norm ", kind), [=](Rig& rig) {
+        test(error_of(dtype), join_text("append to heads of ", size, " with norm ", kind),
+             [=](Rig& rig) {
                const CacheLayout layout = {dtype, 2, 2, size};
                const Norm norm = {kind, 1e-6f, rig.place(rig.values(size)),
                                   kind == Norm::kLayer ? rig.place(rig.values(size)) : nullptr};
@@ -224,6 +232,7 @@ class OpSuite {
           {72, 1, 3, 0, 3, 1},
           {256, 1, 9, 60, 1, 1},
           {5, 1, 20, 3, 1, 1}}) {
+      if (size % traits(dtype).block_values) continue;
       test(fast_ ? 2 * kBfloatError : kFloatError,
            join_text("attention of ", rows, " rows after ", cached, " with heads of ", size),
            [=](Rig& rig) {
@@ -253,18 +262,17 @@ class OpSuite {
 
   void moves(DType dtype) {
     for (const int turn : {0, -3, 700}) {
-      test(dtype == DType::kF32 ? kFloatError : kHalfError, join_text("move turning by ", turn),
-           [=](Rig& rig) {
-             const CacheLayout layout = {dtype, 3, 2, 64};
-             std::vector<op::RowMove> list;
-             for (int row = 5; row < 40; ++row) list.push_back({row, row - 3});
-             rig.stream().run(op::Move{layout,
-                                       rig.cache(layout, 40),
-                                       40,
-                                       {rig.place(list), list.size()},
-                                       make_rope(rig, 64, turn > 0),
-                                       turn});
-           });
+      test(error_of(dtype), join_text("move turning by ", turn), [=](Rig& rig) {
+        const CacheLayout layout = {dtype, 3, 2, 64};
+        std::vector<op::RowMove> list;
+        for (int row = 5; row < 40; ++row) list.push_back({row, row - 3});
+        rig.stream().run(op::Move{layout,
+                                  rig.cache(layout, 40),
+                                  40,
+                                  {rig.place(list), list.size()},
+                                  make_rope(rig, 64, turn > 0),
+                                  turn});
+      });
     }
   }
 

@@ -11,9 +11,16 @@ constexpr int kMaxHead = 256;
 constexpr int kKeyBlock = 48;
 constexpr float kMasked = -1e30f;
 
+// kLanes values of a run of Q8_0 blocks, from element `at`.
+OMNI_INLINE Floats load_block_part(const std::byte* blocks, uint64_t at) {
+  const std::byte* block = blocks + at / 32 * 34;
+  return load_signed_bytes(block + 2 + at % 32) * load_halves(block)[0];
+}
+
 // Up to kLanes values of a cache, from element `at`.
 OMNI_INLINE Floats load_cached(DType dtype, const std::byte* rows, int64_t at, int count) {
   if (dtype == DType::kF32) return load_some(reinterpret_cast<const float*>(rows) + at, count);
+  if (dtype == DType::kQ8_0) return load_block_part(rows, at);
   return load_some_halves(reinterpret_cast<const uint16_t*>(rows) + at, count);
 }
 
@@ -262,6 +269,9 @@ OMNI_INLINE void attend_along_heads(const AttentionJob& job, const Load& load_ro
 void attend_few(const AttentionJob& job) {
   if (job.dtype == DType::kF32) {
     attend_along_heads(job, [](const std::byte* rows, int64_t at) { return load(rows + 4 * at); });
+  } else if (job.dtype == DType::kQ8_0) {
+    attend_along_heads(job,
+                       [](const std::byte* rows, int64_t at) { return load_block_part(rows, at); });
   } else {
     attend_along_heads(
         job, [](const std::byte* rows, int64_t at) { return load_halves(rows + 2 * at); });

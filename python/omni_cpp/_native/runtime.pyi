@@ -98,6 +98,7 @@ class Model:
         vision: bool,
         audio: bool,
         speech: bool,
+        eight_bit_cache: bool,
         /,
     ) -> None: ...
     def encode_image(self, image: ImagePart, /) -> NDArray[np.float32]: ...
