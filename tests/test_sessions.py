@@ -225,7 +225,7 @@ def small_session(model, mode):
         speak=mode == "duplex",
         sampling=omni.Sampling(flow_steps=1),
         seed=1,
-        voice=omni.Voice([], [], []),
+        voice=omni.Voice([], [], np.ones(192)),
     )
     session.prefill(
         "a", omni.Audio(kit.samples("talk.wav")[:2000]), chunk=mode == "streaming", last=True

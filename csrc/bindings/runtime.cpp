@@ -263,8 +263,9 @@ void bind_runtime(py::module_ module) {
   module.def("start_profiler", &cpu::profiler::start);
   module.def("stop_profiler", [] {
     py::list records;
-    for (const auto& [op, shape, start, seconds, operations] : cpu::profiler::stop()) {
-      records.append(py::make_tuple(op, shape, start, seconds, operations));
+    for (const auto& [stage, op, shape, start, seconds, operations, bytes, bits] :
+         cpu::profiler::stop()) {
+      records.append(py::make_tuple(stage, op, shape, start, seconds, operations, bytes, bits));
     }
     return records;
   });

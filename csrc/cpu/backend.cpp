@@ -1,6 +1,7 @@
 #include "cpu/backend.h"
 
 #include <cstring>
+#include <optional>
 
 #include "base/error.h"
 #include "base/host.h"
@@ -50,7 +51,9 @@ bool run_tuned(const Machine&, const auto&, Stream&) { return false; }
 class CpuStream final : public Stream {
  public:
   CpuStream(Backend& backend, const Kernels* kernels, ThreadPool& pool, Precision precision)
-      : Stream(backend), kernels_(kernels), pool_(pool), precision_(precision) {}
+      : Stream(backend), pool_(pool) {
+    if (kernels) machine_.emplace(Machine{*kernels, pool, precision});
+  }
 
   void write(void* device, const void* host, size_t bytes) override { copy(device, host, bytes); }
   void read(void* host, const void* device, size_t bytes) override { copy(host, device, bytes); }
@@ -60,21 +63,18 @@ class CpuStream final : public Stream {
 
  private:
   void issue(const Op& op) override {
-    profiler::time(op, [&] { dispatch(op); });
+    profiler::time(machine_ ? &*machine_ : nullptr, op, [&] { dispatch(op); });
   }
 
   void dispatch(const Op& op) {
-    const auto tuned = [&](const auto& each) {
-      return run_tuned({*kernels_, pool_, precision_}, each, *this);
-    };
-    if (kernels_ && std::visit(tuned, op)) return;
+    const auto tuned = [&](const auto& each) { return run_tuned(*machine_, each, *this); };
+    if (machine_ && std::visit(tuned, op)) return;
     pool_.run_ranges(reference::extent(op), 8,
                      [&](int first, int last) { reference::run(op, first, last); });
   }
 
-  const Kernels* kernels_;
   ThreadPool& pool_;
-  Precision precision_;
+  std::optional<Machine> machine_;  // unset for the scalar ops
 };
 
 class CpuBackend final : public Backend {

@@ -15,7 +15,13 @@ namespace omni::cpu {
 //
 // Dense panels are [taps * depth][width] of float32, float16, or pairs of bfloat16 for two
 // consecutive inputs. Their activations are 32-bit words likewise: a float32 or such a pair.
-enum class Dense { kFloat, kHalf, kPairs };
+//
+// With kSpans, 128 values become 32 words of four bytes, and then their scale. Activations have one
+// more word, which cancels the offset of the weights' codes.
+enum class Dense { kFloat, kHalf, kPairs, kSpans };
+
+inline constexpr int kSpanValues = 128, kSpanQuads = kSpanValues / 4;
+inline constexpr int kSpanWeightWords = kSpanQuads + 1, kSpanInputWords = kSpanQuads + 2;
 
 struct DenseJob {
   const void* panel;
@@ -46,6 +52,7 @@ struct ByteGroup {
   float scale;
   float sum;           // of the rounded values
   int32_t offsets[2];  // -32 times the sum of each half's codes, for Q6_K
+  int32_t centring;    // -128 times the sum of all codes, for Q8_0
 };
 
 struct BlockJob {
@@ -86,6 +93,7 @@ struct Kernels {
   bool has_pairs;
 
   void (*dense)(Dense format, const DenseJob& job);
+  void (*spans)(const DenseJob& job);  // of one tap
   void (*blocks)(const BlockJob& job);
   // Writes a quantized panel as block_width columns of a float32 panel.
   void (*expand)(DType dtype, const std::byte* panel, int groups, float* dense);
@@ -95,6 +103,8 @@ struct Kernels {
 
   // One row of activations, after `before`, as words of a dense format.
   void (*stage)(Dense format, const Activation& before, const float* x, int count, float* words);
+  void (*stage_spans)(const Activation& before, const float* x, int count, float* words);
+  void (*stage_span_weights)(const float* row, int count, float* words);
   // One row of activations as groups `step` apart. The last group is padded with zeros.
   void (*quantize)(const Activation& before, const float* x, int count, ByteGroup* groups,
                    int step);

@@ -34,14 +34,18 @@ StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format
   // An odd number of cache lines keeps the rows of a tile in different cache sets.
   const int stride = depth > 64 ? (divide_up(depth, 16) | 1) * 16 : depth;
   const Tensor staged = scratch.tensor(rows, stride);
-  const int filled = format == Dense::kPairs ? depth : op.x.columns;
+
   machine.pool.run_ranges(rows, row_grain(op.x.columns), [&](int first, int last) {
     for (int row = first; row < last; ++row) {
       const int source = row - op.padding;
-      const bool inside = source >= 0 && source < op.x.rows;
-      if (inside)
-        machine.kernels.stage(format, op.before, op.x.row(source), op.x.columns, staged.row(row));
-      std::fill(staged.row(row) + (inside ? filled : 0), staged.row(row) + depth, 0.0f);
+      float* words = staged.row(row);
+      if (source < 0 || source >= op.x.rows) {
+        std::fill_n(words, depth, 0.0f);
+      } else if (format == Dense::kSpans) {
+        machine.kernels.stage_spans(op.before, op.x.row(source), op.x.columns, words);
+      } else {
+        machine.kernels.stage(format, op.before, op.x.row(source), op.x.columns, words);
+      }
     }
   });
   return {staged.data, depth, stride};
@@ -71,15 +75,16 @@ void multiply_panel(const Kernels& kernels, const Target& target, const StagedRo
   alignas(64) float sums[kRowBlock * kMaxPanelWidth];
   for (int row = first; row < last; row += kRowBlock) {
     const int rows = std::min(kRowBlock, last - row);
-    kernels.dense(format, {.panel = weights,
-                           .x = x.words + row * op.stride * x.stride,
-                           .row_step = op.stride * x.stride,
-                           .tap_step = op.dilation * x.stride,
-                           .taps = op.weight->taps,
-                           .depth = x.depth,
-                           .rows = rows,
-                           .sums = sums,
-                           .next = row == first ? next : nullptr});
+    const DenseJob job = {.panel = weights,
+                          .x = x.words + row * op.stride * x.stride,
+                          .row_step = op.stride * x.stride,
+                          .tap_step = op.dilation * x.stride,
+                          .taps = op.weight->taps,
+                          .depth = x.depth,
+                          .rows = rows,
+                          .sums = sums,
+                          .next = row == first ? next : nullptr};
+    format == Dense::kSpans ? kernels.spans(job) : kernels.dense(format, job);
     target.finish(kernels, sums, kernels.dense_width, panel, row, rows);
   }
 }
@@ -87,7 +92,10 @@ void multiply_panel(const Kernels& kernels, const Target& target, const StagedRo
 void multiply_dense(const Machine& machine, const Target& target, Arena& scratch) {
   const PackedPart& part = target.part;
   const int inputs = target.op.x.columns, rows = target.op.y.rows;
-  const int depth = part.format == Dense::kPairs ? divide_up(inputs, 2) : inputs;
+  const int depth = part.format == Dense::kPairs ? divide_up(inputs, 2)
+                    : part.format == Dense::kSpans
+                        ? divide_up(inputs, kSpanValues) * kSpanInputWords
+                        : inputs;
   const StagedRows x = stage_rows(machine, target.op, part.format, depth, scratch);
   share_panels(machine.pool, part.panels, rows, [&](int panel, int first, int last, int) {
     const int likely_next = panel + machine.pool.size();

@@ -80,12 +80,14 @@ void round_to_bytes(const float* values, Block& block) {
   }
 }
 
+int span_words(int inputs) { return divide_up(inputs, kSpanValues) * kSpanWeightWords; }
+
 PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType stored,
                      int outputs) {
   const bool fast = machine.precision == Precision::kFast;
   PackedPart part = {.outputs = outputs};
   part.quantized = is_quantized(stored) ||
-                   (fast && source.tolerance >= Tolerance::kEightBits && source.taps == 1);
+                   (fast && source.tolerance == Tolerance::kEightBits && source.taps == 1);
   if (part.quantized) {
     part.dtype = is_quantized(stored) ? stored : DType::kQ8_0;
     const int groups = divide_up(source.inputs, kGroupValues);
@@ -96,12 +98,15 @@ PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType s
     return part;
   }
   const bool narrow = fast && source.tolerance != Tolerance::kFloat;
-  part.format = narrow && machine.kernels.has_pairs ? Dense::kPairs
-                : narrow || stored == DType::kF16   ? Dense::kHalf
-                                                    : Dense::kFloat;
-  const size_t tap_bytes = part.format == Dense::kPairs  ? 4 * divide_up(source.inputs, 2)
-                           : part.format == Dense::kHalf ? 2 * source.inputs
-                                                         : 4 * source.inputs;
+  const bool coarse = fast && source.tolerance == Tolerance::kCoarseEightBits && source.taps == 1;
+  part.format = coarse                                ? Dense::kSpans
+                : narrow && machine.kernels.has_pairs ? Dense::kPairs
+                : narrow || stored == DType::kF16     ? Dense::kHalf
+                                                      : Dense::kFloat;
+  const size_t tap_bytes = coarse                         ? 4 * span_words(source.inputs)
+                           : part.format == Dense::kPairs ? 4 * divide_up(source.inputs, 2)
+                           : part.format == Dense::kHalf  ? 2 * source.inputs
+                                                          : 4 * source.inputs;
   part.panel_bytes = tap_bytes * source.taps * machine.kernels.dense_width;
   part.panels = divide_up(outputs, machine.kernels.dense_width);
   return part;
@@ -114,10 +119,11 @@ void fill_part(const Machine& machine, const MatrixSource& source, std::span<con
   const size_t count = static_cast<size_t>(source.taps) * source.inputs;
   const size_t row_bytes = byte_size(stored.dtype, count);
   const size_t padded = divide_up(count, kGroupValues) * kGroupValues;
-  std::vector<float> buffers(machine.pool.size() * padded);
+  const size_t words = span_words(count);
+  std::vector<float> buffers(machine.pool.size() * (padded + words));
 
   machine.pool.run(part.panels, [&](int panel, int worker) {
-    float* values = &buffers[worker * padded];
+    float* values = &buffers[worker * (padded + words)];
     for (int column = 0; column < std::min(width, part.outputs - panel * width); ++column) {
       const StoredRows* run = runs.data();
       int row = panel * width + column;
@@ -133,6 +139,11 @@ void fill_part(const Machine& machine, const MatrixSource& source, std::span<con
         continue;
       }
       dequantize(stored.dtype, from, {values, count});
+      if (!part.quantized && part.format == Dense::kSpans) {
+        machine.kernels.stage_span_weights(values, count, values + padded);
+        pack_dense_row(Dense::kFloat, values + padded, 1, words, at, column, width);
+        continue;
+      }
       if (!part.quantized) {
         pack_dense_row(part.format, values, source.taps, source.inputs, at, column, width);
         continue;

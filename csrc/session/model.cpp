@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "base/host.h"
+#include "cpu/profiler.h"
 
 namespace omni {
 namespace {
@@ -64,6 +65,7 @@ void Model::with_stream(FunctionRef<void(Stream&)> task, const StopRequest& stop
 
 double Model::run(Work& work, const StopRequest& stop) const {
   static const StopRequest kNever;
+  const cpu::profiler::Label label(kStageNames[static_cast<int>(work.stage)]);
   std::chrono::steady_clock::time_point start;
   with_stream(
       [&](Stream& s) {

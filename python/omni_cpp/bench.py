@@ -9,86 +9,128 @@ from typing import Any
 
 import numpy as np
 
-from omni_cpp._native import probe, runtime
-from omni_cpp.events import Stats
+from omni_cpp import profile
+from omni_cpp._native import probe
+from omni_cpp.events import Speech, Stats
 from omni_cpp.media import Audio, Image
 from omni_cpp.model import Model
 from omni_cpp.options import Sampling
+from omni_cpp.session import Session
 
-VIDEO_ROWS = 79  # a unit's pass: its markers, a frame and a second of sound
-AUDIO_ROWS = 13
+STAGES = ("vision", "audio", "prefill", "prefill_audio", "decode", "tts", "flow", "vocoder")
+UNITS = ("listen_audio", "listen_video", "speak_video")
+# A unit's pass has its markers, a second of sound, and perhaps a frame.
+DECODER_ROWS = {"prefill": 79, "prefill_audio": 13, "decode": 1}
 CACHED_ROWS = 1000
 WARM_SPEECH_UNITS = 3  # after which the flow's caches are full
+SHORT_WINDOW = 10
 
 
-def run(model: Model, threads: int, repeats: int, tell: Callable[[str], object]) -> dict[str, Any]:
-    """Medians in milliseconds. `tell` hears what is being measured."""
+class Workload:
+    """The inputs and forced tokens behind every figure."""
+
+    def __init__(self, model: Model) -> None:
+        random = np.random.default_rng(0)
+        self.model = model
+        self.frame = Image(random.integers(0, 256, (448, 448, 3), np.uint8))
+        self.sound = Audio(random.normal(0, 0.1, 16_000).astype(np.float32))
+        self._decoder = probe.Decoder(model._native, 128)
+
+    def decoder_pass(self, stage: str) -> float:
+        """Seconds. A prefill starts from an empty cache, and a few `decode` may follow it."""
+        if stage != "decode":
+            self._decoder.clear()
+        start = time.perf_counter()
+        self._decoder.feed(range(DECODER_ROWS[stage]), 0)
+        return time.perf_counter() - start
+
+    def open_call(self, rows: int, context: int | None = None) -> Session:
+        """A duplex session that holds about `rows` rows, since each digit is a token."""
+        sampling = Sampling(force_listen_count=0)
+        call = self.model.session(
+            "duplex", system="1" * rows, sampling=sampling, context=context, seed=0
+        )
+        self.unit(call, "listen_audio")
+        return call
+
+    def unit(self, call: Session, name: str) -> Stats:
+        """`name` is "listen" or "speak", and then "_audio" or "_video"."""
+        call.prefill(*([self.frame] if name.endswith("video") else []), self.sound)
+        text = "<|speak|>1234<|chunk_eos|>" if name.startswith("speak") else "<|listen|>"
+        for _ in call.generate(force_tokens=self.model.tokenize(text, special=True).tolist()):
+            pass
+        return call.stats
+
+    def reply(self, first_window: int | None) -> Stats:
+        """A streamed answer to a second of sound, as far as its first speech."""
+        sampling = Sampling(first_window=first_window)
+        with self.model.session("streaming", speak=True, sampling=sampling, seed=0) as turn:
+            turn.prefill(self.sound)
+            for event in turn.generate(force_tokens=self.model.tokenize("1" * 40).tolist()):
+                if isinstance(event, Speech):
+                    turn.interrupt()
+            return turn.stats
+
+
+def run(
+    model: Model, threads: int, repeats: int, tell: Callable[[str], object]
+) -> tuple[dict[str, Any], list[profile.Record]]:
+    """The medians, and the ops of one `speak_video` unit. `tell` hears what is being measured."""
+    work, ceilings = Workload(model), profile.Ceilings.measure(threads)
     tell("the decoder")
-    stages = _time_decoder(model, repeats)
-    units = _time_units(model, repeats, tell)
-    speaking = units["speak_video"]
-    for name in ("vision", "audio", "tts", "flow", "vocoder"):
-        stages[name] = [unit.stages[name] for unit in speaking]
-    order = ("vision", "audio", "prefill", "prefill_audio", "decode", "tts", "flow", "vocoder")
+    seconds: dict[str, list[float]] = {}
+    ops: dict[str, list[profile.Record]] = {}
+    for stage in DECODER_ROWS:
+        with profile.recording() as ops[stage]:
+            work.decoder_pass(stage)
+        count = min(4 * repeats, 100) if stage == "decode" else repeats
+        seconds[stage] = [work.decoder_pass(stage) for _ in range(count)]
+
+    tell("a call")
+    with work.open_call(max(0, CACHED_ROWS - DECODER_ROWS["prefill"] * repeats)) as call:
+        units = {name: [work.unit(call, name) for _ in range(repeats)] for name in UNITS[:2]}
+        for _ in range(WARM_SPEECH_UNITS):
+            work.unit(call, "speak_audio")
+        with profile.recording() as records:
+            work.unit(call, "speak_video")
+        for name in ("speak_video", "speak_audio"):
+            units[name] = [work.unit(call, name) for _ in range(repeats)]
+    for stage in set(STAGES) - set(DECODER_ROWS):
+        seconds[stage] = [unit.stages[stage] for unit in units["speak_video"]]
+        ops[stage] = [record for record in records if record.stage == stage]
+
+    tell("a reply's first words")
+    usual, short = work.reply(None), work.reply(SHORT_WINDOW)
+    totals = {name: median(unit.total for unit in each) for name, each in units.items()}
     return {
         "device": model.device,
         "threads": threads,
-        "read_gb_per_s": round(runtime.measure_ceilings(threads)[0] / 1e9, 1),
-        "stages": {name: _summary(stages[name]) for name in order},
-        "units": {name: _summary([unit.total for unit in each]) for name, each in units.items()},
+        "read_gb_per_s": round(ceilings.read / 1e9, 1),
+        "gflop_per_s": {str(bits): round(rate / 1e9) for bits, rate in ceilings.multiply.items()},
+        "stages": {name: _rates(median(seconds[name]), ops[name], ceilings) for name in STAGES},
+        "units": {name: {"ms": _milliseconds(totals[name])} for name in UNITS},
+        "live": {name: total < 1 for name, total in totals.items()},
+        "reply": {
+            "first_text_ms": _milliseconds(usual.first_text),
+            "first_audio_ms": _milliseconds(usual.first_audio),
+            "first_audio_short_window_ms": _milliseconds(short.first_audio),
+        },
+    }, records
+
+
+def _milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(1000 * seconds, 3)
+
+
+def _rates(seconds: float, ops: list[profile.Record], ceilings: profile.Ceilings) -> dict[str, Any]:
+    """Only a stage that runs on the CPU has `ops`, and so more than its time."""
+    result: dict[str, Any] = {"ms": _milliseconds(seconds)}
+    if not ops:
+        return result
+    floor, bound = ceilings.floor(ops)
+    return result | {
+        "gflop_per_s": round(sum(op.operations for op in ops) / seconds / 1e9, 1),
+        "gb_per_s": round(sum(op.bytes for op in ops) / seconds / 1e9, 1),
+        "bound": bound,
+        "share": round(floor / seconds, 3),
     }
-
-
-def _summary(seconds: list[float]) -> dict[str, float]:
-    return {"ms": round(1000 * median(seconds), 3)}
-
-
-def _time_decoder(model: Model, repeats: int) -> dict[str, list[float]]:
-    decoder = probe.Decoder(model._native, 2 * VIDEO_ROWS)
-
-    def feed(rows: int, *, afresh: bool) -> float:
-        if afresh:
-            decoder.clear()
-        start = time.perf_counter()
-        decoder.feed(range(rows), 0)
-        return time.perf_counter() - start
-
-    feed(VIDEO_ROWS, afresh=True)
-    return {
-        "prefill": [feed(VIDEO_ROWS, afresh=True) for _ in range(repeats)],
-        "prefill_audio": [feed(AUDIO_ROWS, afresh=True) for _ in range(repeats)],
-        "decode": [feed(1, afresh=False) for _ in range(min(4 * repeats, VIDEO_ROWS))],
-    }
-
-
-def _time_units(
-    model: Model, repeats: int, tell: Callable[[str], object]
-) -> dict[str, list[Stats]]:
-    random = np.random.default_rng(0)
-    frame = Image(random.integers(0, 256, (448, 448, 3), np.uint8))
-    sound = Audio(random.normal(0, 0.1, 16_000).astype(np.float32))
-    listen = model.tokenize("<|listen|>", special=True).tolist()
-    speak = model.tokenize("<|speak|>1234<|chunk_eos|>", special=True).tolist()
-    sampling = Sampling(force_listen_count=0)
-
-    # Each digit is a token. The units that follow bring the cache to about CACHED_ROWS.
-    system = "1" * max(0, CACHED_ROWS - VIDEO_ROWS * repeats)
-    with model.session("duplex", system=system, sampling=sampling, seed=0) as call:
-
-        def unit(parts: tuple[Image | Audio, ...], tokens: list[int]) -> Stats:
-            call.prefill(*parts)
-            for _ in call.generate(force_tokens=tokens):
-                pass
-            return call.stats
-
-        tell("filling the context")
-        unit((frame, sound), listen)
-        tell("listening")
-        units = {
-            "listen_audio": [unit((sound,), listen) for _ in range(repeats)],
-            "listen_video": [unit((frame, sound), listen) for _ in range(repeats)],
-        }
-        tell("speaking")
-        for _ in range(WARM_SPEECH_UNITS):
-            unit((sound,), speak)
-        return units | {"speak_video": [unit((frame, sound), speak) for _ in range(repeats)]}

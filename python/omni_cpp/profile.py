@@ -5,17 +5,40 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any, NamedTuple
 
 from omni_cpp._native import runtime
 
 
 class Record(NamedTuple):
+    stage: str
     op: str
     shape: str  # of a product: rows, inputs, outputs
     start: float
     seconds: float
     operations: float
+    bytes: float  # of weights or cache
+    bits: int  # of its factors
+
+
+class Ceilings(NamedTuple):
+    """The most that this machine does in a second, in loops that do nothing else."""
+
+    read: float
+    multiply: dict[int, float]  # by bits
+
+    @classmethod
+    def measure(cls, threads: int) -> Ceilings:
+        read, *rates = runtime.measure_ceilings(threads)
+        pairs = zip((32, 16, 8), rates, strict=True)
+        return cls(read, {bits: rate for bits, rate in pairs if rate})
+
+    def floor(self, records: list[Record]) -> tuple[float, str]:
+        """The seconds that the ops need at the least, and which ceiling says so."""
+        reading = sum(record.bytes for record in records) / self.read
+        multiplying = sum(each.operations / self.multiply.get(each.bits, inf) for each in records)
+        return max((reading, "memory"), (multiplying, "arithmetic"))
 
 
 @contextmanager
@@ -33,20 +56,19 @@ def totals(records: list[Record]) -> list[dict[str, Any]]:
     """One row for each op and shape, the costliest first."""
     groups = defaultdict(list)
     for record in records:
-        groups[f"{record.op} {record.shape}".strip()].append(record)
+        groups[record.stage, f"{record.op} {record.shape}".strip()].append(record)
     rows: list[dict[str, Any]] = []
-    for name, group in groups.items():
-        seconds, operations = (
-            sum(each.seconds for each in group),
-            sum(each.operations for each in group),
-        )
-        rate = operations / seconds / 1e9 if seconds else 0
+    for (stage, name), group in groups.items():
+        seconds = sum(each.seconds for each in group)
+        billions = 1e9 * seconds or inf
         rows.append(
             {
+                "stage": stage,
                 "op": name,
                 "calls": len(group),
                 "ms": round(1000 * seconds, 3),
-                "gop_per_s": round(rate, 1),
+                "gflop_per_s": round(sum(each.operations for each in group) / billions, 1),
+                "gb_per_s": round(sum(each.bytes for each in group) / billions, 1),
             }
         )
     return sorted(rows, key=lambda row: -row["ms"])
@@ -57,6 +79,7 @@ def trace(records: list[Record]) -> dict[str, Any]:
     events = [
         {
             "name": record.op,
+            "cat": record.stage,
             "ph": "X",
             "ts": 1e6 * (record.start - records[0].start),
             "dur": 1e6 * record.seconds,

@@ -14,6 +14,10 @@
 
 namespace omni::testing {
 
+inline size_t values_in(DType dtype, size_t bytes) {
+  return bytes / traits(dtype).block_bytes * traits(dtype).block_values;
+}
+
 // Every buffer is an allocation of its own, so that a sanitizer sees any step outside it.
 class Rig : Allocator {
  public:
@@ -60,7 +64,7 @@ class Rig : Allocator {
 
   std::byte* cache(const CacheLayout& layout, int capacity) {
     std::vector<std::byte> bytes(layout.bytes(capacity));
-    quantize(layout.dtype, values(bytes.size() / byte_size(layout.dtype, 1)), bytes.data());
+    quantize(layout.dtype, values(values_in(layout.dtype, bytes.size())), bytes.data());
     return caches_.emplace_back(layout.dtype, std::span(place(bytes), bytes.size())).second.data();
   }
 
@@ -92,7 +96,7 @@ inline std::vector<std::vector<float>> Rig::results() {
   for (const auto& [dtype, device] : caches_) {
     std::vector<std::byte> bytes(device.size());
     stream_->read(bytes.data(), device.data(), bytes.size());
-    dequantize(dtype, bytes.data(), all.emplace_back(bytes.size() / byte_size(dtype, 1)));
+    dequantize(dtype, bytes.data(), all.emplace_back(values_in(dtype, bytes.size())));
   }
   return all;
 }

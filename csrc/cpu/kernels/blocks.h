@@ -13,8 +13,8 @@ constexpr int kBlockWidth = kBlockVectors * kLanes;
 // A weight is scale * code + shift. In Q6_K it is scale * (code - 32), with `shift` standing for
 // the scale of the group's second half.
 struct WeightGroup {
-  Words codes[8];
-  Floats scale, shift;
+  Codes codes;
+  Floats scale[kBlockVectors], shift[kBlockVectors];
 };
 
 template <DType kType>
@@ -24,7 +24,7 @@ class PanelReader {
 
   explicit PanelReader(const std::byte* panel) : at_(panel) {}
 
-  OMNI_INLINE void read(int index, WeightGroup (&groups)[kBlockVectors]) {
+  OMNI_INLINE void read(int index, WeightGroup& group) {
     if (kIsK && index % 8 == 0) {
       header_ = at_;
       at_ += kSuperHeaderBytes * kBlockWidth;
@@ -34,8 +34,8 @@ class PanelReader {
       __builtin_prefetch(at_ + kFetchAhead + line, 0, 2);
     OMNI_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      read_codes(at_ + 4 * kLanes * v, groups[v].codes);
-      read_scales(at_ + 4 * kBits * kBlockWidth, v * kLanes, groups[v]);
+      read_codes(at_ + 4 * kLanes * v, group.codes[v]);
+      read_scales(at_ + 4 * kBits * kBlockWidth, v * kLanes, group.scale[v], group.shift[v]);
     }
     at_ += kBytes;
   }
@@ -63,16 +63,16 @@ class PanelReader {
     }
   }
 
-  OMNI_INLINE void read_scales(const std::byte* at, int column, WeightGroup& group) const {
+  OMNI_INLINE void read_scales(const std::byte* at, int column, Floats& scale,
+                               Floats& shift) const {
     if constexpr (kIsK) {
-      const Floats scale = load_halves(header_ + 2 * column);
-      group.scale = scale * load_signed_bytes(at + column);
-      group.shift = load_signed_bytes(at + kBlockWidth + column) *
-                    (kBits == 6 ? scale : -load_halves(header_ + 2 * (kBlockWidth + column)));
+      const Floats common = load_halves(header_ + 2 * column);
+      scale = common * load_signed_bytes(at + column);
+      shift = load_signed_bytes(at + kBlockWidth + column) *
+              (kBits == 6 ? common : -load_halves(header_ + 2 * (kBlockWidth + column)));
     } else {
-      group.scale = load_halves(at + 2 * column);
-      group.shift =
-          kOffset ? group.scale * float{-kOffset} : load_halves(at + 2 * (kBlockWidth + column));
+      scale = load_halves(at + 2 * column);
+      shift = kOffset ? scale * float{-kOffset} : load_halves(at + 2 * (kBlockWidth + column));
     }
   }
 
@@ -80,42 +80,37 @@ class PanelReader {
   const std::byte* header_ = nullptr;
 };
 
-// sums: [kRows, kBlockWidth]
-template <int kBits, int kRows>
-OMNI_INLINE void accumulate(float* sums, const WeightGroup (&weights)[kBlockVectors],
-                            const ByteGroup* x) {
-  Floats results[kBlockVectors][kRows];
+// Quads [kFirst, kFirst + kCount) of kRows rows against all the panel's outputs.
+template <int kBits, int kFirst, int kCount, int kRows>
+OMNI_INLINE void add_products(float* sums, const WeightGroup& weights, const ByteGroup* x) {
+  Ints dots[kRows][kBlockVectors];
   OMNI_UNROLL
-  for (int v = 0; v < kBlockVectors; ++v) {
-    const WeightGroup& group = weights[v];
-    constexpr int kParts = kBits == 6 ? 2 : 1, kQuads = 8 / kParts;
-    Ints dots[kParts][kRows];
+  for (int r = 0; r < kRows; ++r) {
+    const int32_t start = kBits == 6                        ? x[r].offsets[kFirst / 4]
+                          : kBits == 8 && !kDotCentresBytes ? x[r].centring
+                                                            : 0;
     OMNI_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      const int32_t* quads[kRows];
-      OMNI_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        dots[part][r] = kBits == 6 ? splat(x[r].offsets[part]) : Ints{};
-        quads[r] = x[r].quads + part * kQuads;
-      }
-      dot_rows<kBits, kQuads>(dots[part], group.codes + part * kQuads, quads);
-    }
+    for (int v = 0; v < kBlockVectors; ++v) dots[r][v] = splat(start);
+  }
+  dot_rows<kBits, kFirst, kCount>(dots, weights.codes, x);
+  OMNI_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const Floats scale = splat(x[r].scale), total = splat(x[r].sum);
     OMNI_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      Floats sum = load(sums + r * kBlockWidth + v * kLanes);
-      if constexpr (kBits == 6) {
-        const Floats both =
-            fma(to_floats(dots[0][r]), group.scale, to_floats(dots[1][r]) * group.shift);
-        results[v][r] = fma(both, splat(x[r].scale), sum);
-      } else {
-        if (kBits != 8 || !kDotCentresBytes) sum = fma(group.shift, splat(x[r].sum), sum);
-        results[v][r] = fma(to_floats(dots[0][r]), group.scale * x[r].scale, sum);
-      }
+    for (int v = 0; v < kBlockVectors; ++v) {
+      float* at = sums + r * kBlockWidth + v * kLanes;
+      const Floats sum = kBits < 6 ? fma(weights.shift[v], total, load(at)) : load(at);
+      store(at,
+            fma(to_floats(dots[r][v]), (kFirst ? weights.shift : weights.scale)[v] * scale, sum));
     }
   }
-  OMNI_UNROLL
-  for (int i = 0; i < kRows * kBlockVectors; ++i)
-    store(sums + i * kLanes, results[i % kBlockVectors][i / kBlockVectors]);
+}
+
+// sums: [kRows, kBlockWidth]
+template <int kBits, int kRows>
+OMNI_INLINE void accumulate(float* sums, const WeightGroup& weights, const ByteGroup* x) {
+  add_products<kBits, 0, kBits == 6 ? 4 : 8, kRows>(sums, weights, x);
+  if constexpr (kBits == 6) add_products<kBits, 4, 4, kRows>(sums, weights, x);
 }
 
 template <DType kType>
@@ -126,14 +121,13 @@ void multiply_blocks(const BlockJob& job) {
   for (int i = 0; i < rows * kBlockWidth; i += kLanes) store(sums + i, Floats{});
   PanelReader<kType> reader(job.panel);
   const ByteGroup* x = job.x;
-  for (int index = 0, groups = job.groups; index < groups; ++index) {
-    WeightGroup weights[kBlockVectors];
+  for (int index = 0, groups = job.groups; index < groups; ++index, x += rows) {
+    WeightGroup weights;
     reader.read(index, weights);
     int r = 0;
     for (; r + kDotRows <= rows; r += kDotRows)
       accumulate<kBits, kDotRows>(sums + r * kBlockWidth, weights, x + r);
-    if (kDotRows > 1 && r < rows) accumulate<kBits, 1>(sums + r * kBlockWidth, weights, x + r);
-    x += rows;
+    for (; r < rows; ++r) accumulate<kBits, 1>(sums + r * kBlockWidth, weights, x + r);
   }
 }
 
@@ -141,16 +135,15 @@ template <DType kType>
 void expand_blocks(const std::byte* panel, int groups, float* dense) {
   PanelReader<kType> reader(panel);
   for (int index = 0; index < groups; ++index) {
-    WeightGroup weights[kBlockVectors];
-    reader.read(index, weights);
+    WeightGroup group;
+    reader.read(index, group);
     for (int i = 0; i < kGroupValues; ++i, dense += kDenseVectors * kLanes) {
       OMNI_UNROLL
       for (int v = 0; v < kBlockVectors; ++v) {
-        const WeightGroup& group = weights[v];
-        const Floats code = to_floats((Ints)(group.codes[i / 4] >> (i % 4 * 8) & 255));
+        const Floats code = to_floats((Ints)(group.codes[v][i / 4] >> (i % 4 * 8) & 255));
         store(dense + v * kLanes, kType == DType::kQ6_K
-                                      ? (code - 32) * (i < 16 ? group.scale : group.shift)
-                                      : fma(code, group.scale, group.shift));
+                                      ? (code - 32) * (i < 16 ? group.scale : group.shift)[v]
+                                      : fma(code, group.scale[v], group.shift[v]));
       }
     }
   }

@@ -26,6 +26,15 @@ OMNI_INLINE Floats exp2(Floats x) {
   return series * (Floats)((whole + 127) << 23);
 }
 
+// For x <= 0, within 2e-4: enough for a result that becomes bfloat16.
+OMNI_INLINE Floats rough_exp2(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // its sum with x has the exponent in its last bits
+  x = max(x, splat(-127.0f));
+  const Floats rounded = x + kRounder;
+  return polynomial(x - (rounded - kRounder), 0.0551717f, 0.2426112f, 0.6932610f, 0.9999281f) *
+         (Floats)((Ints)rounded << 23);
+}
+
 OMNI_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 OMNI_INLINE Floats times_sigmoid(Floats x, Floats logit) { return x / (1 + exp2(logit * -kLog2E)); }
 

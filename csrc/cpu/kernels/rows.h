@@ -48,6 +48,7 @@ void quantize(const Activation& before, const float* x, int count, ByteGroup* gr
       group.sum = group.scale * (sums[0] + sums[1]);
       group.offsets[0] = offsets[0];
       group.offsets[1] = offsets[1];
+      group.centring = 4 * (offsets[0] + offsets[1]);
     }
   });
 }

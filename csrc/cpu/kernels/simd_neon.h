@@ -21,6 +21,9 @@ OMNI_INLINE float sum_lanes(Floats x) { return vaddvq_f32(x); }
 OMNI_INLINE float max_lane(Floats x) { return vmaxvq_f32(x); }
 
 OMNI_INLINE Floats load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+OMNI_INLINE Floats splat_half(const void* from) {
+  return vcvt_f32_f16((float16x4_t)vdup_n_u16(load<uint16_t>(from)));
+}
 OMNI_INLINE void store_halves(void* to, Floats x) { store(to, vcvt_f16_f32(x)); }
 
 OMNI_INLINE Floats load_some(const float* from, int count) {
@@ -49,6 +52,18 @@ OMNI_INLINE void store_bytes(void* to, Ints x) {
 }
 
 constexpr bool kDotCentresBytes = true;
+constexpr int kDotStep = 8, kDotRows = 2;
+constexpr int kSpanMost = 127, kSpanOffset = 0;
+
+OMNI_INLINE Ints add_quad(Ints sum, Words codes, Ints quad) {
+  const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)quad;
+#ifdef __ARM_FEATURE_DOTPROD
+  return vdotq_s32(sum, a, b);
+#else
+  return vpadalq_s16(sum,
+                     vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
+}
 
 template <int kBits>
 OMNI_INLINE int8x16_t to_signed(Words codes) {
@@ -89,24 +104,18 @@ OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
 #ifdef __ARM_FEATURE_MATMUL_INT8
 
 // SMMLA multiplies two rows of eight bytes by two columns of eight.
-constexpr int kDotRows = 2;
-template <int kBits, int kCount, int kRows>
-OMNI_INLINE void dot_rows(Ints (&sums)[kRows], const Words* codes,
-                          const int32_t* const (&quads)[kRows]) {
-  if constexpr (kRows == 1) {
-    sums[0] = dot_quads<kBits, kCount>(sums[0], codes, quads[0]);
-  } else {
-    int32x4_t left = {}, right = {};  // [2 rows, 2 lanes] each
-    OMNI_UNROLL
-    for (int q = 0; q < kCount; q += 2) {
-      const int8x16_t inputs =
-          vcombine_s8(load<int8x8_t>(quads[0] + q), load<int8x8_t>(quads[1] + q));
-      left = vmmlaq_s32(left, inputs, to_signed<kBits>(vzip1q_u32(codes[q], codes[q + 1])));
-      right = vmmlaq_s32(right, inputs, to_signed<kBits>(vzip2q_u32(codes[q], codes[q + 1])));
-    }
-    sums[0] += vcombine_s32(vget_low_s32(left), vget_low_s32(right));
-    sums[1] += vcombine_s32(vget_high_s32(left), vget_high_s32(right));
+template <int kBits, int kCount>
+OMNI_INLINE void dot_two_rows(Ints& first_sum, Ints& second_sum, const Words* codes,
+                              const int32_t* first, const int32_t* second) {
+  int32x4_t left = {}, right = {};  // [2 rows, 2 lanes] each
+  OMNI_UNROLL
+  for (int q = 0; q < kCount; q += 2) {
+    const int8x16_t inputs = vcombine_s8(load<int8x8_t>(first + q), load<int8x8_t>(second + q));
+    left = vmmlaq_s32(left, inputs, to_signed<kBits>(vzip1q_u32(codes[q], codes[q + 1])));
+    right = vmmlaq_s32(right, inputs, to_signed<kBits>(vzip2q_u32(codes[q], codes[q + 1])));
   }
+  first_sum += vcombine_s32(vget_low_s32(left), vget_low_s32(right));
+  second_sum += vcombine_s32(vget_high_s32(left), vget_high_s32(right));
 }
 
 #endif

@@ -29,6 +29,8 @@ using Native = __m256i;
 using HalfNative = __m128i;
 #endif
 
+using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+
 OMNI_INLINE Floats splat(float value) { return OMNI_X86(set1_ps)(value); }
 OMNI_INLINE Ints splat(int32_t value) { return (Ints)OMNI_X86(set1_epi32)(value); }
 OMNI_INLINE Floats fma(Floats a, Floats b, Floats c) { return OMNI_X86(fmadd_ps)(a, b, c); }
@@ -38,6 +40,9 @@ OMNI_INLINE Ints round_to_ints(Floats x) { return (Ints)OMNI_X86(cvtps_epi32)(x)
 
 OMNI_INLINE Floats load_halves(const void* from) {
   return OMNI_X86(cvtph_ps)(load<HalfNative>(from));
+}
+OMNI_INLINE Floats splat_half(const void* from) {
+  return OMNI_X86(cvtph_ps)((HalfNative)(Shorts{} + load<int16_t>(from)));
 }
 OMNI_INLINE void store_halves(void* to, Floats x) {
   store(to, OMNI_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
@@ -121,22 +126,34 @@ OMNI_INLINE Floats fma_pairs(Floats a, Floats b, Floats c) {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
 constexpr bool kDotCentresBytes = false;
+constexpr int kDotStep = 1, kDotRows = 4;
+constexpr int kSpanMost = 127, kSpanOffset = 128;
+
+OMNI_INLINE Ints add_quad(Ints sum, Words codes, Ints quad) {
+#ifdef __AVX512VNNI__
+  return (Ints)_mm512_dpbusd_epi32((Native)sum, (Native)codes, (Native)quad);
+#else
+  return (Ints)_mm256_dpbusd_avx_epi32((Native)sum, (Native)codes, (Native)quad);
+#endif
+}
+
 template <int kBits, int kCount>
 OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
   OMNI_UNROLL
-  for (int q = 0; q < kCount; ++q) {
-#ifdef __AVX512VNNI__
-    sum = (Ints)_mm512_dpbusd_epi32((Native)sum, (Native)codes[q], (Native)splat(quads[q]));
-#else
-    sum = (Ints)_mm256_dpbusd_avx_epi32((Native)sum, (Native)codes[q], (Native)splat(quads[q]));
-#endif
-  }
+  for (int q = 0; q < kCount; ++q) sum = add_quad(sum, codes[q], splat(quads[q]));
   return sum;
 }
 
 #else
 
 constexpr bool kDotCentresBytes = true;
+constexpr int kDotStep = 8, kDotRows = 1;
+constexpr int kSpanMost = 63, kSpanOffset = 64;  // two products must fit 16 bits
+
+OMNI_INLINE Ints add_quad(Ints sum, Words codes, Ints quad) {
+  return sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((Native)codes, (Native)quad),
+                                       _mm256_set1_epi16(1));
+}
 template <int kBits, int kCount>
 OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
   constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;  // quads whose sum fits 16 bits

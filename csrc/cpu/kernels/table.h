@@ -1,11 +1,13 @@
 // All kernels, for the instruction set of the file that includes this.
 #pragma once
 
-#include "cpu/kernels/attention.h"
+#include "cpu/kernels/attend_few.h"
+#include "cpu/kernels/attend_many.h"
 #include "cpu/kernels/blocks.h"
 #include "cpu/kernels/ceilings.h"
 #include "cpu/kernels/dense.h"
 #include "cpu/kernels/rows.h"
+#include "cpu/kernels/spans.h"
 
 namespace omni::cpu {
 namespace {
@@ -17,10 +19,13 @@ constexpr Kernels make_table(const char* name) {
           .block_width = kBlockWidth,
           .has_pairs = kHasPairs,
           .dense = dense,
+          .spans = multiply_spans,
           .blocks = blocks,
           .expand = expand,
           .finish = finish,
           .stage = stage,
+          .stage_spans = stage_spans,
+          .stage_span_weights = stage_span_weights,
           .quantize = quantize,
           .normalize = normalize,
           .swiglu = swiglu,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #define OMNI_INLINE [[gnu::always_inline]] inline
 #define OMNI_UNROLL _Pragma("GCC unroll 16")
@@ -36,6 +37,32 @@ OMNI_INLINE void store(void* to, Vector value) {
 OMNI_INLINE Floats abs(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
 OMNI_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 OMNI_INLINE int smaller(int a, int b) { return a < b ? a : b; }
+
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int... kLane>
+OMNI_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+OMNI_INLINE Ints lane_numbers() { return lane_numbers(EachLane()); }
+
+// Lane i takes lane i ^ kBit.
+template <int kBit, int... kLane>
+OMNI_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(x, x, (kLane ^ kBit)...);
+}
+template <int kBit>
+OMNI_INLINE Floats swap_lanes(Floats x) {
+  return swap_lanes<kBit>(x, EachLane());
+}
+
+// The sums of the pairs of lanes of `a`, and then those of `b`.
+template <int... kLane>
+OMNI_INLINE Floats add_neighbours(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (2 * kLane)...) +
+         __builtin_shufflevector(a, b, (2 * kLane + 1)...);
+}
+OMNI_INLINE Floats add_neighbours(Floats a, Floats b) { return add_neighbours(a, b, EachLane()); }
 
 }  // namespace
 }  // namespace omni::cpu

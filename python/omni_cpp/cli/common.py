@@ -26,6 +26,7 @@ def add_model_flags(parser: ArgumentParser, default: str = OFFICIAL) -> None:
     group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     group.add_argument("--threads", type=int, help="default: all that this process may use")
     group.add_argument("--precision", choices=["fast", "exact"], default="fast")
+    group.add_argument("--cache", choices=["auto", "8-bit"], default="auto", help="the decoder's")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
@@ -53,6 +54,7 @@ def load_model(options: Namespace, **parts: bool) -> Model:
         device=options.device,
         threads=options.threads,
         precision=options.precision,
+        cache=options.cache,
         **parts,
     )
 

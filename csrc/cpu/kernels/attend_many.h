@@ -1,28 +1,11 @@
-// Attention with a running softmax over blocks of keys.
+// Attention for many queries, as two matrix products.
 #pragma once
 
+#include "cpu/kernels/cached.h"
 #include "cpu/kernels/dense.h"
-#include "cpu/kernels/functions.h"
 
 namespace omni::cpu {
 namespace {
-
-constexpr int kMaxHead = 256;
-constexpr int kKeyBlock = 48;
-constexpr float kMasked = -1e30f;
-
-// kLanes values of a run of Q8_0 blocks, from element `at`.
-OMNI_INLINE Floats load_block_part(const std::byte* blocks, uint64_t at) {
-  const std::byte* block = blocks + at / 32 * 34;
-  return load_signed_bytes(block + 2 + at % 32) * load_halves(block)[0];
-}
-
-// Up to kLanes values of a cache, from element `at`.
-OMNI_INLINE Floats load_cached(DType dtype, const std::byte* rows, int64_t at, int count) {
-  if (dtype == DType::kF32) return load_some(reinterpret_cast<const float*>(rows) + at, count);
-  if (dtype == DType::kQ8_0) return load_block_part(rows, at);
-  return load_some_halves(reinterpret_cast<const uint16_t*>(rows) + at, count);
-}
 
 // Each lane is a query, and scores and outputs are held transposed. So keys and values are read
 // as the cache stores them, and the softmax needs no sum across lanes.
@@ -79,26 +62,41 @@ class QueryTile {
     if (kPerWord == 1 && job_.dtype == DType::kF32)
       return reinterpret_cast<const float*>(rows) + start;
     const int end = count * size_;
-    const auto read = [&](int i) {
-      return i < end ? load_cached(job_.dtype, rows, start + i, end - i) : Floats{};
-    };
-    for (int i = 0; i < end; i += kPerWord * kLanes) {
-      store(staged_ + i / kPerWord, kPerWord == 1 ? read(i) : to_pairs(read(i), read(i + kLanes)));
-    }
-    return staged_;
+    float* staged = staged_;
+    with_cache_type(job_.dtype, [=]<DType kType>() {
+      const auto convert = [=](int i, const auto& read) {
+        store(staged + i / kPerWord, kPerWord == 1 ? read(i) : to_pairs(read(i), read(i + kLanes)));
+      };
+      int i = 0;
+      for (; i + kPerWord * kLanes <= end; i += kPerWord * kLanes) {
+        convert(i, [=](int at) { return load_cached<kType>(rows, start + at); });
+      }
+      if (i == end) return;
+      convert(i, [=](int at) {
+        return at < end ? load_cached<kType>(rows, start + at, end - at) : Floats{};
+      });
+    });
+    return staged;
   }
 
   // The values of two consecutive keys share a word.
   const float* stage_value_pairs(int first, int count) {
-    for (int key = 0; key < count; key += 2) {
-      for (int i = 0; i < size_; i += kLanes) {
-        const auto read = [&](int row) {
-          if (row >= count) return Floats{};
-          return load_cached(job_.dtype, job_.values, int64_t{first + row} * size_ + i, size_ - i);
-        };
-        store(staged_ + key / 2 * size_ + i, zip_pairs(read(key), read(key + 1)));
+    const int size = size_;
+    with_cache_type(job_.dtype, [=, values = job_.values, staged = staged_]<DType kType>() {
+      for (int key = 0; key < count; key += 2) {
+        // An odd last key stands in for its partner, whose weight is zero.
+        const int64_t low = int64_t{first + key} * size, high = low + (key + 1 < count) * size;
+        float* to = staged + key / 2 * size;
+        int i = 0;
+        for (; i + kLanes <= size; i += kLanes) {
+          store(to + i, zip_pairs(load_cached<kType>(values, low + i),
+                                  load_cached<kType>(values, high + i)));
+        }
+        if (i == size) continue;
+        store(to + i, zip_pairs(load_cached<kType>(values, low + i, size - i),
+                                load_cached<kType>(values, high + i, size - i)));
       }
-    }
+    });
     return staged_;
   }
 
@@ -131,7 +129,9 @@ class QueryTile {
       decay_[v] = exp2(top_[v] - top);
       Floats total = total_[v] * decay_[v];
       const auto weight = [&](int key) {
-        const Floats value = key < count ? exp2(load(column + key * kWidth) - top) : Floats{};
+        if (key >= count) return Floats{};
+        const Floats power = load(column + key * kWidth) - top;
+        const Floats value = kPerWord == 1 ? exp2(power) : rough_exp2(power);
         total += value;
         return value;
       };
@@ -193,89 +193,6 @@ void attend_many(const AttentionJob& job, [[maybe_unused]] bool pairs) {
     if (pairs) return attend_tile<Dense::kPairs>(job);
   }
   attend_tile<Dense::kFloat>(job);
-}
-
-// Lanes run along the head. A block of keys stays in the first cache while each query reads it.
-template <typename Load>
-OMNI_INLINE void attend_along_heads(const AttentionJob& job, const Load& load_row) {
-  constexpr int kRun = 4;  // keys or vectors that are summed side by side
-  const int size = job.head_size;
-  const float scale = kLog2E / __builtin_sqrtf(size);
-  float tops[kFewQueries], totals[kFewQueries] = {};
-  alignas(64) float weights[kKeyBlock];
-  int most = 0;
-  for (int q = 0; q < job.count; ++q) {
-    tops[q] = kMasked;
-    most = job.visible[q] > most ? job.visible[q] : most;
-    __builtin_memset(job.outputs[q], 0, size * sizeof(float));
-  }
-  for (int first = 0; first < most; first += kKeyBlock) {
-    for (int q = 0; q < job.count; ++q) {
-      const int count = smaller(kKeyBlock, job.visible[q] - first);
-      if (count <= 0) continue;
-      for (int key = 0; key < count; key += kRun) {
-        Floats sums[kRun] = {};
-        for (int i = 0; i < size; i += kLanes) {
-          const Floats query = load(job.queries[q] + i);
-          const Floats biased = job.distances ? query + load(job.key_bias + i) : query;
-          OMNI_UNROLL
-          for (int n = 0; n < kRun; ++n) {
-            const int64_t row = first + smaller(key + n, count - 1);
-            sums[n] = fma(biased, load_row(job.keys, row * size + i), sums[n]);
-            if (!job.distances) continue;
-            sums[n] = fma(query + load(job.distance_bias + i),
-                          load(job.distances[q] - row * job.distance_stride + i), sums[n]);
-          }
-        }
-        OMNI_UNROLL
-        for (int n = 0; n < kRun; ++n) weights[key + n] = sum_lanes(sums[n]) * scale;
-      }
-      for (int key = count; key < kKeyBlock; ++key) weights[key] = kMasked;
-
-      Floats top = splat(tops[q]), total = {};
-      for (int key = 0; key < kKeyBlock; key += kLanes) top = max(top, load(weights + key));
-      top = splat(max_lane(top));
-      for (int key = 0; key < kKeyBlock; key += kLanes) {
-        store(weights + key, exp2(load(weights + key) - top));
-        total += load(weights + key);
-      }
-      const Floats decay = exp2(tops[q] - top);
-      tops[q] = top[0];
-      totals[q] = totals[q] * decay[0] + sum_lanes(total);
-
-      for (int i = 0; i < size; i += kRun * kLanes) {
-        Floats sums[kRun] = {};
-        for (int key = 0; key < count; ++key) {
-          const int64_t at = int64_t{first + key} * size + i;
-          OMNI_UNROLL
-          for (int n = 0; n < kRun; ++n) {
-            sums[n] = fma(splat(weights[key]), load_row(job.values, at + n * kLanes), sums[n]);
-          }
-        }
-        OMNI_UNROLL
-        for (int n = 0; n < kRun; ++n) {
-          float* output = job.outputs[q] + i + n * kLanes;
-          store(output, fma(load(output), decay, sums[n]));
-        }
-      }
-    }
-  }
-  for (int q = 0; q < job.count; ++q) {
-    for (int i = 0; i < size; i += kLanes)
-      store(job.outputs[q] + i, load(job.outputs[q] + i) / totals[q]);
-  }
-}
-
-void attend_few(const AttentionJob& job) {
-  if (job.dtype == DType::kF32) {
-    attend_along_heads(job, [](const std::byte* rows, int64_t at) { return load(rows + 4 * at); });
-  } else if (job.dtype == DType::kQ8_0) {
-    attend_along_heads(job,
-                       [](const std::byte* rows, int64_t at) { return load_block_part(rows, at); });
-  } else {
-    attend_along_heads(
-        job, [](const std::byte* rows, int64_t at) { return load_halves(rows + 2 * at); });
-  }
 }
 
 }  // namespace

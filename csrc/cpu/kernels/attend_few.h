@@ -1,0 +1,171 @@
+// Attention for a few queries, which is a plain read of the cache. Lanes run along the head, and
+// each key and value is converted once for up to four queries.
+#pragma once
+
+#include "cpu/kernels/cached.h"
+
+namespace omni::cpu {
+namespace {
+
+// Lane i is the sum of the lanes of vectors[i].
+template <int kCount>
+OMNI_INLINE Floats sum_each(const Floats* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    return add_neighbours(sum_each<kCount / 2>(vectors),
+                          sum_each<kCount / 2>(vectors + kCount / 2));
+  }
+}
+
+// Joins the lanes that are equal modulo kPeriod.
+template <int kPeriod, typename Join>
+OMNI_INLINE Floats fold_lanes(Floats x, const Join& join) {
+  if constexpr (kPeriod == kLanes) {
+    return x;
+  } else {
+    return fold_lanes<2 * kPeriod>(join(x, swap_lanes<kPeriod>(x)), join);
+  }
+}
+
+// Scores are [keys, kQueries], so a lane belongs to query `lane % kQueries`.
+template <DType kType, int kQueries, bool kRelative>
+class FewQueries {
+ public:
+  FewQueries(const AttentionJob& job, int first) : job_(job), first_(first), size_(job.head_size) {}
+
+  void run() {
+    load_queries();
+    int most = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      visible_[lane] = job_.visible[query(lane % kQueries)];
+      most = visible_[lane] > most ? visible_[lane] : most;
+    }
+    __builtin_memset(outputs_, 0, kQueries * size_ * sizeof(float));
+    for (int first = 0; first < most; first += kKeyBlock) {
+      const int count = smaller(kKeyBlock, most - first);
+      score(first, count);
+      weigh(count);
+      mix(first, count);
+    }
+    const Floats total = fold_lanes<kQueries>(total_, [](Floats a, Floats b) { return a + b; });
+    for (int q = 0; q < kQueries; ++q) {
+      for (int i = 0; i < size_; i += kLanes)
+        store(job_.outputs[query(q)] + i, load(outputs_ + q * size_ + i) / total[q]);
+    }
+  }
+
+ private:
+  static constexpr int kKeys = kLanes / kQueries;  // in one vector of scores
+  static constexpr int kRun = kDenseVectors;       // vectors of a value that are mixed together
+
+  int query(int q) const { return smaller(first_ + q, job_.count - 1); }
+
+  void load_queries() {
+    const float scale = kLog2E / __builtin_sqrtf(size_);
+    for (int q = 0; q < kQueries; ++q) {
+      for (int i = 0; i < size_; i += kLanes) {
+        const Floats plain = load(job_.queries[query(q)] + i);
+        store(queries_ + q * size_ + i,
+              (kRelative ? plain + load(job_.key_bias + i) : plain) * scale);
+        if (kRelative)
+          store(shifted_ + q * size_ + i, (plain + load(job_.distance_bias + i)) * scale);
+      }
+    }
+  }
+
+  // Also asks for the same place in the next block.
+  OMNI_INLINE Floats read(const std::byte* rows, uint64_t at) const {
+    constexpr int kBlockBytes = kType == DType::kF32 ? 128 : kType == DType::kF16 ? 64 : 34;
+    if (!kRelative) __builtin_prefetch(rows + (at + kKeyBlock * size_) / 32 * kBlockBytes, 0, 2);
+    return load_cached<kType>(rows, at);
+  }
+
+  void score(int first, int count) {
+    const int size = size_;
+    for (int key = 0; key < count; key += kKeys) {
+      Floats sums[kLanes] = {};
+      for (int i = 0; i < size; i += kLanes) {
+        OMNI_UNROLL
+        for (int n = 0; n < kKeys; ++n) {
+          const int64_t row = first + smaller(key + n, count - 1);
+          const Floats stored = read(job_.keys, row * size + i);
+          OMNI_UNROLL
+          for (int q = 0; q < kQueries; ++q) {
+            Floats& sum = sums[n * kQueries + q];
+            sum = fma(load(queries_ + q * size + i), stored, sum);
+            if (!kRelative) continue;
+            sum = fma(load(shifted_ + q * size + i),
+                      load(job_.distances[query(q)] - row * job_.distance_stride + i), sum);
+          }
+        }
+      }
+      const Ints keys = lane_numbers() / kQueries + first + key;
+      store(scores_ + key * kQueries, keys < visible_ ? sum_each<kLanes>(sums) : splat(kMasked));
+    }
+  }
+
+  void weigh(int count) {
+    Floats top = top_;
+    for (int i = 0; i < count * kQueries; i += kLanes) top = max(top, load(scores_ + i));
+    top = fold_lanes<kQueries>(top, [](Floats a, Floats b) { return max(a, b); });
+    decay_ = exp2(top_ - top);
+    top_ = top;
+    total_ *= decay_;
+    for (int i = 0; i < count * kQueries; i += kLanes) {
+      const Floats weights = exp2(load(scores_ + i) - top);
+      store(scores_ + i, weights);
+      total_ += weights;
+    }
+  }
+
+  void mix(int first, int count) {
+    const int size = size_;
+    for (int i = 0; i < size; i += kRun * kLanes) {
+      Floats sums[kQueries][kRun] = {};
+      for (int key = 0; key < count; ++key) {
+        OMNI_UNROLL
+        for (int n = 0; n < kRun; ++n) {
+          const Floats stored = read(job_.values, int64_t{first + key} * size + i + n * kLanes);
+          OMNI_UNROLL
+          for (int q = 0; q < kQueries; ++q)
+            sums[q][n] = fma(splat(scores_[key * kQueries + q]), stored, sums[q][n]);
+        }
+      }
+      OMNI_UNROLL
+      for (int q = 0; q < kQueries; ++q) {
+        OMNI_UNROLL
+        for (int n = 0; n < kRun; ++n) {
+          float* output = outputs_ + q * size + i + n * kLanes;
+          store(output, fma(load(output), splat(decay_[q]), sums[q][n]));
+        }
+      }
+    }
+  }
+
+  const AttentionJob& job_;
+  const int first_, size_;
+  Ints visible_;
+  Floats top_ = splat(kMasked), total_ = {}, decay_;
+  alignas(64) float queries_[kQueries * kMaxHead];
+  alignas(64) float shifted_[kQueries * kMaxHead];  // for the distances
+  alignas(64) float outputs_[kQueries * kMaxHead];
+  alignas(64) float scores_[kKeyBlock * kQueries];
+};
+
+void attend_few(const AttentionJob& job) {
+  with_cache_type(job.dtype, [&]<DType kType>() {
+    for (int first = 0; first < job.count; first += 4) {
+      if (job.distances) {
+        FewQueries<kType, 4, true>(job, first).run();
+      } else if (job.count == 1) {
+        FewQueries<kType, 1, false>(job, first).run();
+      } else {
+        FewQueries<kType, 4, false>(job, first).run();
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace omni::cpu
