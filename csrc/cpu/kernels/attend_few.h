@@ -57,7 +57,8 @@ class FewQueries {
 
  private:
   static constexpr int kKeys = kLanes / kQueries;  // in one vector of scores
-  static constexpr int kRun = kDenseVectors;       // vectors of a value that are mixed together
+  static constexpr int kRun = kDenseVectors;       // vectors of a row that are read together
+  static constexpr int kBlockBytes = kType == DType::kF32 ? 128 : kType == DType::kF16 ? 64 : 34;
 
   int query(int q) const { return smaller(first_ + q, job_.count - 1); }
 
@@ -74,29 +75,39 @@ class FewQueries {
     }
   }
 
-  // Also asks for the same place in the next block.
-  OMNI_INLINE Floats read(const std::byte* rows, uint64_t at) const {
-    constexpr int kBlockBytes = kType == DType::kF32 ? 128 : kType == DType::kF16 ? 64 : 34;
-    if (!kRelative) __builtin_prefetch(rows + (at + kKeyBlock * size_) / 32 * kBlockBytes, 0, 2);
-    return load_cached<kType>(rows, at);
+  // Values [i, i + kRun * kLanes) of a row. It also asks for their like in the next block of keys.
+  OMNI_INLINE void read(const std::byte* row, unsigned i, Floats (&run)[kRun]) const {
+    constexpr bool kWhole = kRun * kLanes % 32 == 0;
+    const std::byte* block = row + i / 32 * kBlockBytes;
+    OMNI_UNROLL
+    for (int line = 0; line < (kRelative ? 0 : kRun * kLanes * kBlockBytes / 32); line += 64)
+      __builtin_prefetch(block + kKeyBlock * row_bytes_ + line, 0, 2);
+    OMNI_UNROLL
+    for (int n = 0; n < kRun; ++n)
+      run[n] = load_cached<kType>(block, (kWhole ? 0 : i % 32) + n * kLanes);
   }
 
   void score(int first, int count) {
     const int size = size_;
     for (int key = 0; key < count; key += kKeys) {
       Floats sums[kLanes] = {};
-      for (int i = 0; i < size; i += kLanes) {
+      for (int i = 0; i < size; i += kRun * kLanes) {
         OMNI_UNROLL
-        for (int n = 0; n < kKeys; ++n) {
-          const int64_t row = first + smaller(key + n, count - 1);
-          const Floats stored = read(job_.keys, row * size + i);
+        for (int k = 0; k < kKeys; ++k) {
+          const int64_t row = first + smaller(key + k, count - 1);
+          Floats stored[kRun];
+          read(job_.keys + row * row_bytes_, i, stored);
           OMNI_UNROLL
           for (int q = 0; q < kQueries; ++q) {
-            Floats& sum = sums[n * kQueries + q];
-            sum = fma(load(queries_ + q * size + i), stored, sum);
-            if (!kRelative) continue;
-            sum = fma(load(shifted_ + q * size + i),
-                      load(job_.distances[query(q)] - row * job_.distance_stride + i), sum);
+            Floats& sum = sums[k * kQueries + q];
+            OMNI_UNROLL
+            for (int n = 0; n < kRun; ++n) {
+              const int at = i + n * kLanes;
+              sum = fma(load(queries_ + q * size + at), stored[n], sum);
+              if (!kRelative) continue;
+              sum = fma(load(shifted_ + q * size + at),
+                        load(job_.distances[query(q)] - row * job_.distance_stride + at), sum);
+            }
           }
         }
       }
@@ -124,12 +135,13 @@ class FewQueries {
     for (int i = 0; i < size; i += kRun * kLanes) {
       Floats sums[kQueries][kRun] = {};
       for (int key = 0; key < count; ++key) {
+        Floats stored[kRun];
+        read(job_.values + (first + key) * row_bytes_, i, stored);
         OMNI_UNROLL
         for (int n = 0; n < kRun; ++n) {
-          const Floats stored = read(job_.values, int64_t{first + key} * size + i + n * kLanes);
           OMNI_UNROLL
           for (int q = 0; q < kQueries; ++q)
-            sums[q][n] = fma(splat(scores_[key * kQueries + q]), stored, sums[q][n]);
+            sums[q][n] = fma(splat(scores_[key * kQueries + q]), stored[n], sums[q][n]);
         }
       }
       OMNI_UNROLL
@@ -145,6 +157,7 @@ class FewQueries {
 
   const AttentionJob& job_;
   const int first_, size_;
+  const int64_t row_bytes_ = size_ * kBlockBytes / 32;
   Ints visible_;
   Floats top_ = splat(kMasked), total_ = {}, decay_;
   alignas(64) float queries_[kQueries * kMaxHead];
