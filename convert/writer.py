@@ -63,7 +63,9 @@ def write_files(
             shutil.copyfile(source, partials[name])
         with (
             ThreadPoolExecutor(_THREADS) as pool,
-            tqdm(total=total, unit="B", unit_scale=True, disable=not progress) as bar,
+            tqdm(
+                total=total, unit="B", unit_scale=True, mininterval=1, disable=not progress
+            ) as bar,
         ):
             for plan in plans:
                 bar.set_description(Path(plan.path).name, refresh=False)

@@ -96,8 +96,20 @@ def test_bench(run):
     )
     assert " ".join(result["units"]) == "listen_audio listen_video speak_video"
     assert all(entry["ms"] > 0 for entry in [*result["stages"].values(), *result["units"].values()])
+    assert all(entry["share"] > 0 for entry in result["stages"].values())
     assert result["threads"] == 1
     assert result["read_gb_per_s"] > 0
+    assert 0 < result["reply"]["first_text_ms"] < result["reply"]["first_audio_ms"]
+
+
+def test_bench_profile(run, tmp_path):
+    text = run("bench", "--repeats", 1, "--profile", tmp_path / "trace.json")
+    assert "A video call is" in text
+    assert "linear 1024x" in text
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    stages = "vision audio prefill decode tts flow vocoder"
+    assert {event["cat"] for event in events} == set(stages.split())
+    assert [event["ts"] for event in events] == sorted(event["ts"] for event in events)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import sys
-import time
 import wave
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from omni_cpp.cli import voice as command
 from omni_cpp.cloning import SPEAKER_ENCODER, SPEECH_TOKENIZER
 from omni_cpp.convert.recipe import TINY_PROFILE
 from omni_cpp.default_voice import CLIP, PROMPT_CACHE
+from omni_cpp.profile import recording
 
 RECORDING = kit.MEDIA / "voice.wav"
 STAND_INS = TINY_PROFILE / "files"
@@ -343,20 +343,19 @@ def test_a_voice_conditions_its_own_session(tiny, cloned):
 
 
 def test_a_prepared_voice_is_cached(folder, load, tmp_path):
-    model = load(folder, threads=1)
+    model = load(folder, device="cpu")
 
     def work(voice):
-        """Processor time, which other programs leave alone. Nearly all of it is preparing."""
-        start = time.process_time()
-        probe.vocode_windows(model._native, TOKENS[:1], [1], voice._prompt(), 0, 10)
-        return time.process_time() - start
+        with recording() as records:
+            probe.vocode_windows(model._native, TOKENS[:1], [1], voice._prompt(), 0, 2)
+        return len(records)
 
-    voice = omni.Voice(np.arange(500), noise("mel", 1000, 80), noise("embedding", 192))
+    voice = omni.Voice(np.arange(50), noise("mel", 100, 80), noise("embedding", 192))
     voice.save(tmp_path / "voice.gguf")
     first = work(voice)
     other = work(omni.Voice(voice.tokens, voice.mel, -voice.embedding))
     again = work(omni.Voice.load(tmp_path / "voice.gguf"))
-    assert 4 * again < min(first, other)
+    assert again < first == other
 
 
 def run_command(*arguments):
