@@ -68,6 +68,11 @@ def decoder(folder: Path) -> Iterator[Row]:
         ours, theirs = peers.divergences(path, DECODER_TOKENS, step)
         yield Row(f"SmolLM2 Q4_K_M {name}, mean KL", ours, theirs, "llama.cpp", peers.DECODER_BOUND)
 
+    exact, small = omni.Model.load(path, precision="exact"), omni.Model.load(path, cache="8-bit")
+    tokens = peers.prose(exact, DECODER_TOKENS)
+    logits = (peers.our_logits(model, tokens, 1) for model in (small, exact))
+    yield Row('The same with `cache="8-bit"`', peers.mean_divergence(*logits))
+
 
 def speech(folder: Path) -> Iterator[Row]:
     if "OMNI_CPP_CONFORMANCE" not in os.environ:
