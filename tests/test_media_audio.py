@@ -233,7 +233,8 @@ def test_write_wav_rounds_and_clamps(tmp_path):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def full_disk(*_):
+    def full_disk(partial, _):
+        partial.touch()
         raise OSError(28, "No space left on device")
 
     path = tmp_path / "reply.wav"
@@ -242,7 +243,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
         write_wav(path, [np.nan])
     with pytest.raises(MediaError, match="No such file"):
         write_wav(tmp_path / "missing/reply.wav", CLEAN)
-    monkeypatch.setattr(wave.Wave_write, "writeframes", full_disk)
+    monkeypatch.setattr(type(path), "write_bytes", full_disk)
     with pytest.raises(MediaError, match=r"reply\.wav.*No space"):
         write_wav(path, CLEAN)
     assert (path.read_bytes(), os.listdir(tmp_path)) == (b"old", ["reply.wav"])

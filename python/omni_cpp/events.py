@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import html
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -12,6 +14,8 @@ from numpy.typing import NDArray
 from omni_cpp._native import runtime
 from omni_cpp.errors import Error
 from omni_cpp.media import write_wav
+from omni_cpp.media.pcm import to_sixteen_bits
+from omni_cpp.media.wav import wav_bytes
 
 SAMPLE_RATE = 24_000
 
@@ -149,3 +153,11 @@ class Reply:
 
     def __str__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str:
+        """How a Jupyter notebook shows a reply: its text, and a player for its speech."""
+        page = f'<pre style="white-space: pre-wrap">{html.escape(self.text)}</pre>'
+        if self.audio is not None and len(self.audio):
+            sound = base64.b64encode(wav_bytes(to_sixteen_bits(self.audio), SAMPLE_RATE)).decode()
+            page += f'<audio controls src="data:audio/wav;base64,{sound}"></audio>'
+        return page

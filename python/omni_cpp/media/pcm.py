@@ -62,19 +62,24 @@ def with_length(samples: Samples, count: int) -> Samples:
     return samples[:count] if len(samples) >= count else np.pad(samples, (0, count - len(samples)))
 
 
-class Resampler:
-    """A stream at `rate` in, and the same length of time at 16 kHz out."""
+def to_sixteen_bits(samples: Samples) -> NDArray[np.int16]:
+    return np.asarray(np.rint(samples.clip(-1, 32767 / 32768) * 32768), np.int16)
 
-    def __init__(self, rate: int) -> None:
+
+class Resampler:
+    """A stream at `rate` in, and the same length of time at `target` out."""
+
+    def __init__(self, rate: int, target: int = RATE) -> None:
         limits.check_rate(rate)
         self.rate = rate
+        self._target = target
         self._taken = 0
         self._given = 0
         self._filter = None
-        if rate != RATE:
+        if rate != target:
             import av
 
-            self._filter = av.AudioResampler("flt", "mono", RATE)
+            self._filter = av.AudioResampler("flt", "mono", target)
 
     def push(self, samples: Samples) -> Samples:
         if self._filter is None or len(samples) == 0:
@@ -92,7 +97,7 @@ class Resampler:
         if self._filter is None:
             return NO_SAMPLES
         # The filter gives nothing back for an input shorter than itself.
-        owed = -(-self._taken * RATE // self.rate) - self._given
+        owed = -(-self._taken * self._target // self.rate) - self._given
         return with_length(self._join(self._filter.resample(None)), max(owed, 0))
 
     @staticmethod

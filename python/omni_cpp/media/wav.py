@@ -1,16 +1,17 @@
 """Writing sound."""
 
+import io
 import os
 import secrets
 import wave
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from omni_cpp.errors import MediaError
 from omni_cpp.media import limits
-from omni_cpp.media.pcm import to_mono
+from omni_cpp.media.pcm import to_mono, to_sixteen_bits
 from omni_cpp.media.source import printable, reporting
 
 MAX_WAV_SAMPLES = (2**32 - 44) // 2
@@ -24,28 +25,29 @@ def write_wav(path: str | os.PathLike[str], samples: ArrayLike, rate: int = 24_0
         array = np.asarray(samples)
         if array.ndim != 1 or len(array) > MAX_WAV_SAMPLES:
             raise MediaError(f"a mono WAV file cannot hold samples of shape {array.shape}")
-        levels = np.rint(to_mono(array[None]).clip(-1, 32767 / 32768) * 32768).astype(np.int16)
+        levels = to_sixteen_bits(to_mono(array[None]))
+    data = wav_bytes(levels, rate)
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device is not replaced
-            _write(Path(path), levels.tobytes(), rate)
+            Path(path).write_bytes(data)
         else:
-            _replace(Path(os.path.realpath(path)), levels.tobytes(), rate)
+            _replace(Path(os.path.realpath(path)), data)
     except OSError as error:
         raise MediaError(f"{name}: cannot write it ({error.strerror}); try another path") from None
 
 
-def _replace(path: Path, data: bytes, rate: int) -> None:
+def wav_bytes(levels: NDArray[np.int16], rate: int) -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes(levels.tobytes())
+    return file.getvalue()
+
+
+def _replace(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        _write(partial, data, rate)
+        partial.write_bytes(data)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _write(path: Path, data: bytes, rate: int) -> None:
-    with path.open("wb") as file, wave.open(file, "wb") as writer:
-        writer.setnchannels(1)
-        writer.setsampwidth(2)
-        writer.setframerate(rate)
-        writer.writeframes(data)
