@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
-from omni_cpp import Audio, Error, Event, Image, Reasoning, Text, Video
+from omni_cpp import Audio, Error, Image, Reply, Video
 from omni_cpp.cli import common
+from omni_cpp.cli.interactive import Conversation
 from omni_cpp.parts import Part
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="the text, which follows any media")
+    text = parser.add_mutually_exclusive_group()
+    text.add_argument(
+        "prompt", nargs="?", help="the text, which follows any media; with neither, chat by turns"
+    )
+    text.add_argument("--prompt-file", metavar="FILE", help="the text, in UTF-8; - is stdin")
     for kind in ("image", "audio", "video"):
         parser.add_argument(
             f"--{kind}",
@@ -31,13 +38,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    parts = [_read(kind, path, options) for kind, path in options.media]
-    parts += [options.prompt] if options.prompt else []
-    if not parts:
-        raise Error("there is nothing to answer; give a prompt, or --image, --audio or --video")
-    common.check_output(options.speak, *(path for _, path in options.media))
-    voice = common.voice(options)
+    prompt = common.read_text(options.prompt_file) if options.prompt_file else options.prompt
+    parts: list[Part] = [common.read_media(kind, path, options) for kind, path in options.media]
+    parts += [prompt] if prompt else []
+    if not parts and prompt is not None:
+        raise Error("the prompt is empty; give some text, or --image, --audio or --video")
+    texts = [path for path in (options.prompt_file, options.system_file) if path]
+    common.check_output(options.speak, *texts, *(path for _, path in options.media))
     speak = options.speak is not None
+    settings: dict[str, Any] = {
+        "system": common.system(options),
+        "speak": speak,
+        "voice": common.voice(options),
+        "sampling": common.sampling(options),
+        "max_slices": options.max_slices,
+        "context": options.context,
+        "seed": options.seed,
+    }
+    if not parts:
+        if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+        with common.load_model(options, speech=speak).session(**settings) as session:
+            Conversation(session, options, partial(_finish, options)).hold()
+        return
     model = common.load_model(
         options,
         vision=any(isinstance(part, Image | Video) for part in parts),
@@ -46,40 +69,26 @@ def run(options: Namespace) -> None:
     )
     reply = model.chat(
         parts,
-        system=options.system,
-        speak=speak,
-        voice=voice,
-        sampling=common.sampling(options),
         max_tokens=options.max_tokens,
-        max_slices=options.max_slices,
         think=options.think,
-        context=options.context,
-        seed=options.seed,
-        on_event=None if options.json else _show,
+        on_event=None if options.json else common.show_words,
+        **settings,
     )
+    _finish(options, reply)
+    if speak:
+        reply.save(options.speak)
+
+
+def _finish(options: Namespace, reply: Reply) -> None:
     if options.json:
         names = ("text", "reasoning", "tokens", "speech_tokens", "reason")
         result = {name: getattr(reply, name) for name in names}
         common.print_json(result | {"stats": asdict(reply.stats)})
     else:
-        print()
-    if speak:
-        reply.save(options.speak)
+        print(flush=True)
     if reply.reason == "limit":
         common.tell("omni-cpp: the reply stopped at a limit; see --max-tokens and --context")
 
 
 def _tagged(kind: str, path: str) -> tuple[str, str]:
     return kind, path
-
-
-def _read(kind: str, path: str, options: Namespace) -> Part:
-    if kind == "video":
-        return Video(path, options.fps, options.stack_frames)
-    return Image(path) if kind == "image" else Audio(path)
-
-
-def _show(event: Event) -> None:
-    if isinstance(event, Text | Reasoning):
-        file = sys.stdout if isinstance(event, Text) else sys.stderr
-        print(event.text, end="", file=file, flush=True)

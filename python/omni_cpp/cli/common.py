@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
 
-from omni_cpp import Error, Model, Sampling, Voice
+from omni_cpp import Audio, Error, Event, Image, Model, Reasoning, Sampling, Text, Video, Voice
 from omni_cpp.sources import OFFICIAL
+
+MAX_PROMPT_CHARACTERS = 1 << 24
 
 
 def add_model_flags(parser: ArgumentParser, default: str = OFFICIAL) -> None:
@@ -32,14 +35,20 @@ def add_model_flags(parser: ArgumentParser, default: str = OFFICIAL) -> None:
 
 def add_conversation_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--speak", metavar="OUT.wav", help="write the model's speech here")
-    parser.add_argument("--voice", metavar="FILE", help="a saved voice")
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
-    parser.add_argument("--context", type=int, metavar="ROWS", help="the most that the model holds")
-    parser.add_argument("--max-slices", type=int, metavar="N", help="for each picture")
     parser.add_argument("--fps", type=float, default=1, help="frames taken from a video's second")
     parser.add_argument(
         "--stack-frames", type=int, default=1, metavar="N", help="add N - 1 frames as one picture"
     )
+    add_session_flags(parser)
+
+
+def add_session_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--voice", metavar="FILE", help="a saved voice")
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--system", metavar="TEXT", help="the system prompt")
+    prompt.add_argument("--system-file", metavar="FILE", help="the system prompt, in UTF-8")
+    parser.add_argument("--context", type=int, metavar="ROWS", help="the most that the model holds")
+    parser.add_argument("--max-slices", type=int, metavar="N", help="for each picture")
     group = parser.add_argument_group("sampling", "Each defaults to the mode's own setting.")
     group.add_argument("--seed", type=int, help="makes the run repeatable")
     for field in fields(Sampling):
@@ -67,6 +76,32 @@ def voice(options: Namespace) -> Voice | None:
     return Voice.load(options.voice) if options.voice else None
 
 
+def system(options: Namespace) -> str | None:
+    return read_text(options.system_file) if options.system_file else options.system
+
+
+def read_text(path: str) -> str:
+    """A prompt's file, or stdin for "-", without a byte order mark or final line ends."""
+    try:
+        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+            text = file.read(MAX_PROMPT_CHARACTERS + 1)
+    except OSError as error:
+        raise Error(f"{path}: cannot read it ({error.strerror}); check the path") from None
+    except UnicodeDecodeError:
+        raise Error(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in text:
+        raise Error(f"{path}: it has NUL bytes, so it is not UTF-8 text; save it as UTF-8")
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise Error(f"{path}: it is over the limit of {MAX_PROMPT_CHARACTERS:,} characters")
+    return text.rstrip("\n")
+
+
+def read_media(kind: str, path: str, options: Namespace) -> Image | Audio | Video:
+    if kind == "video":
+        return Video(path, options.fps, options.stack_frames)
+    return Image(path) if kind == "image" else Audio(path)
+
+
 def check_output(path: str | None, *inputs: str) -> None:
     """Refuses now what would otherwise fail, or destroy an input, after all the work."""
     if path is None:
@@ -79,7 +114,18 @@ def check_output(path: str | None, *inputs: str) -> None:
 
 
 def print_json(result: object) -> None:
-    print(json.dumps(result))
+    print(json.dumps(result), flush=True)
+
+
+def harmless(text: str) -> str:
+    """Without the control characters through which a model's words could steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def show_words(event: Event) -> None:
+    if isinstance(event, Text | Reasoning):
+        file = sys.stdout if isinstance(event, Text) else sys.stderr
+        print(harmless(event.text) if file.isatty() else event.text, end="", file=file, flush=True)
 
 
 def tell(message: str) -> None:

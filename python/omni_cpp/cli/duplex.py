@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, Namespace
 from statistics import fmean
 from typing import Any
@@ -47,14 +48,14 @@ class SoundTrack:
 def run(options: Namespace) -> None:
     video = Video(options.input, options.fps, options.stack_frames)
     common.check_output(options.speak, options.input)
-    voice = common.voice(options)
+    system, voice = common.system(options), common.voice(options)
     speak = options.speak is not None
     model = common.load_model(options, vision=video.has_picture, speech=speak)
     units: list[dict[str, Any]] = []
     track = SoundTrack()
     with model.session(
         "duplex",
-        system=options.system,
+        system=system,
         speak=speak,
         voice=voice,
         sampling=common.sampling(options),
@@ -89,7 +90,8 @@ def _answer(call: Session, second: int, track: SoundTrack, *, quiet: bool) -> di
             case Text(text=text):
                 unit["text"] += text
                 if text and not quiet:
-                    print(f"[{second // 60}:{second % 60:02}] {text}", flush=True)
+                    words = common.harmless(text) if sys.stdout.isatty() else text
+                    print(f"[{second // 60}:{second % 60:02}] {words}", flush=True)
             case Speech(samples=samples):
                 track.add(samples)
             case Listen():
