@@ -2,6 +2,7 @@
 
 from omni_cpp.errors import ContextFull, DeviceError, Error, MediaError, ModelError
 from omni_cpp.events import Event, Listen, Reasoning, Reply, Speech, Stats, Text, TurnEnd, Utterance
+from omni_cpp.live import Call, CallStatus, SoundDevice, sound_devices, talk
 from omni_cpp.media import Audio, Image, Video
 from omni_cpp.model import Model
 from omni_cpp.options import Sampling, Window
@@ -11,7 +12,8 @@ from omni_cpp.voice import Voice
 __version__ = "0.1.0"
 
 __all__ = [
-    "Audio", "ContextFull", "DeviceError", "Error", "Event", "Image", "Listen", "MediaError",
-    "Model", "ModelError", "Reasoning", "Reply", "Sampling", "Session", "Speech", "Stats", "Text",
-    "TurnEnd", "Utterance", "Video", "Voice", "Window",
+    "Audio", "Call", "CallStatus", "ContextFull", "DeviceError", "Error", "Event", "Image",
+    "Listen", "MediaError", "Model", "ModelError", "Reasoning", "Reply", "Sampling", "Session",
+    "SoundDevice", "Speech", "Stats", "Text", "TurnEnd", "Utterance", "Video", "Voice", "Window",
+    "sound_devices", "talk",
 ]  # fmt: skip

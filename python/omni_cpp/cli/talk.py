@@ -1,0 +1,106 @@
+"""Talk with the model through the microphone and the speaker."""
+
+from __future__ import annotations
+
+import signal
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+
+from omni_cpp import Call, sound_devices
+from omni_cpp.cli import common
+from omni_cpp.cli.terminal import Terminal
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--mode",
+        choices=["duplex", "streaming"],
+        default="duplex",
+        help="streaming takes turns, for machines too slow for duplex (default: %(default)s)",
+    )
+    sight = parser.add_mutually_exclusive_group()
+    sight.add_argument(
+        "--camera", nargs="?", const="0", metavar="DEVICE", help="show it a camera (default: 0)"
+    )
+    sight.add_argument("--screen", action="store_true", help="show it the screen")
+    parser.add_argument("--list-devices", action="store_true", help="list sound devices and exit")
+    for kind in ("microphone", "speaker"):
+        parser.add_argument(f"--{kind}", metavar="DEVICE", help="its number, or part of its name")
+    parser.add_argument(
+        "--record", metavar="OUT.wav", help="write the call here: you on the left, it on the right"
+    )
+    parser.add_argument("--duration", type=float, metavar="SECONDS", help="hang up after this long")
+    parser.add_argument(
+        "--pause",
+        type=float,
+        default=0.7,
+        metavar="SECONDS",
+        help="the quiet that ends your turn in streaming (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--headphones", action="store_true", help="there is no echo, so do not cancel any"
+    )
+    common.add_session_flags(parser)
+    common.add_model_flags(parser)
+
+
+def run(options: Namespace) -> None:
+    if options.list_devices:
+        _list_devices(options)
+        return
+    common.check_output(options.record)
+    call = Call(  # before the model, so that a missing device is reported before a download
+        options.mode,
+        microphone=options.microphone,
+        speaker=options.speaker,
+        camera=options.camera,
+        screen=options.screen,
+        cancel_echo=False if options.headphones else None,
+        record=options.record,
+        pause=options.pause,
+        system=common.system(options),
+        voice=common.voice(options),
+        sampling=common.sampling(options),
+        context=options.context,
+        max_slices=options.max_slices,
+        seed=options.seed,
+    )
+    model = common.load_model(options, vision=options.screen or options.camera is not None)
+    terminal = Terminal(call, prints_words=not options.json)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        for number in (signal.SIGTERM, signal.SIGHUP):  # so that these too keep the recording
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+
+        def begin() -> None:
+            common.tell(
+                f"Listening on {call.microphone.name}, speaking on {call.speaker.name}. "
+                "Any key interrupts the model; q or Ctrl-C hangs up."
+            )
+            stack.enter_context(terminal.live())
+
+        call.run(model, duration=options.duration, on_event=terminal.show, on_start=begin)
+    _report(call, options)
+
+
+def _report(call: Call, options: Namespace) -> None:
+    status = call.status
+    if options.json:
+        names = ("seconds", "real_time_factor", "dropped_seconds", "dropped_frames")
+        result = {name: getattr(status, name) for name in names}
+        common.print_json(result | {"transcript": [asdict(line) for line in call.transcript]})
+        return
+    summary = f"The call lasted {status.seconds:.0f} s"
+    if status.dropped_seconds or status.dropped_frames:
+        summary += f", and lost {status.dropped_frames} frames and {status.dropped_seconds} s"
+    common.tell(f"{summary}; it is in {options.record}." if options.record else f"{summary}.")
+
+
+def _list_devices(options: Namespace) -> None:
+    devices = sound_devices()
+    if options.json:
+        common.print_json({"devices": [asdict(device) for device in devices]})
+    elif devices:
+        print(*(f"{device.index:>3}  {device}" for device in devices), sep="\n")
+    else:
+        common.tell("omni-cpp: this machine has no sound devices")

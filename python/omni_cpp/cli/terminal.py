@@ -1,0 +1,122 @@
+"""The terminal during a call: a status line, the model's words, and keys."""
+
+from __future__ import annotations
+
+import logging
+import os
+import select
+import shutil
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from omni_cpp import Call, CallStatus, Event, Listen, Text, TurnEnd
+from omni_cpp.cli.common import harmless
+
+METER_CELLS = 12
+METER_FLOOR = -60  # dBFS
+_ERASE_LINE = "\r\x1b[K"
+_NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"  # wide characters may overrun the line
+
+
+def status_line(status: CallStatus) -> str:
+    cells = round(METER_CELLS * (1 - min(max(status.level, METER_FLOOR), 0) / METER_FLOOR))
+    minutes, seconds = divmod(int(status.seconds), 60)
+    line = f"{minutes}:{seconds:02} {status.state:<9} [{'#' * cells:<{METER_CELLS}}]"
+    if status.real_time_factor is not None:
+        line += f" RTF {status.real_time_factor:.2f}"
+    if status.waiting_seconds:
+        line += f", {status.waiting_seconds} s behind"
+    return line
+
+
+class Terminal(logging.Filter):
+    """Each finished turn goes to stdout. The turn under way is part of the status line."""
+
+    def __init__(self, call: Call, *, prints_words: bool) -> None:
+        super().__init__()
+        self._call = call
+        self._prints_words = prints_words
+        self._words = ""
+        self._is_drawn = False
+        self._lock = threading.RLock()
+
+    def show(self, event: Event) -> None:
+        if isinstance(event, Text):
+            self._words += harmless(event.text)
+        elif isinstance(event, TurnEnd | Listen):
+            self._end_turn()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self._erase()  # a notice takes the line, and the status comes back below it
+        return True
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        done = threading.Event()
+        logger = logging.getLogger("omni_cpp")
+        with _single_keys() as keyboard:
+            thread = threading.Thread(target=self._attend, args=[keyboard, done], daemon=True)
+            logger.addFilter(self)
+            thread.start()
+            try:
+                yield
+            finally:
+                done.set()
+                thread.join()
+                logger.removeFilter(self)
+                self._erase()
+                self._end_turn()
+
+    def _attend(self, keyboard: list[int], done: threading.Event) -> None:
+        while not done.is_set():
+            if select.select(keyboard, [], [], 0.1)[0]:
+                keys = os.read(keyboard[0], 64)
+                if keys in (b"", b"q", b"Q", b"\x04"):
+                    self._call.hang_up()
+                    return
+                self._call.interrupt()
+            if sys.stderr.isatty():
+                self._draw()
+
+    def _draw(self) -> None:
+        line = status_line(self._call.status)
+        room = max(shutil.get_terminal_size().columns - len(line) - 3, 1)
+        with self._lock:
+            words = " ".join(self._words.split())[-room:]
+            sys.stderr.write(f"{_ERASE_LINE}{_NO_WRAP}{line}  {words}{_WRAP}")
+            sys.stderr.flush()
+            self._is_drawn = True
+
+    def _erase(self) -> None:
+        with self._lock:
+            if self._is_drawn:
+                print(end=_ERASE_LINE, file=sys.stderr, flush=True)
+            self._is_drawn = False
+
+    def _end_turn(self) -> None:
+        with self._lock:
+            words, self._words = self._words.strip(), ""
+            if words and self._prints_words:
+                self._erase()
+                print(words, flush=True)
+
+
+@contextmanager
+def _single_keys() -> Iterator[list[int]]:
+    """Gives the keyboard's descriptor, if there is one, set to pass each key as it is pressed."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        yield []
+        return
+    import termios
+    import tty
+
+    keyboard = sys.stdin.fileno()
+    before = termios.tcgetattr(keyboard)
+    tty.setcbreak(keyboard)
+    try:
+        yield [keyboard]
+    finally:
+        if os.isatty(keyboard):  # unless its window was closed
+            termios.tcsetattr(keyboard, termios.TCSAFLUSH, before)

@@ -1,0 +1,318 @@
+"""A live call. The devices' threads queue blocks, one more listens, and the caller's infers."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from omni_cpp.errors import Error
+from omni_cpp.events import Event, Speech, TurnEnd, Utterance
+from omni_cpp.live import devices, eyes
+from omni_cpp.live.ears import Ears, make_canceller
+from omni_cpp.live.pieces import MAX_TURN_SECONDS, Backlog, Piece, Seconds, Turns, make_detector
+from omni_cpp.live.playback import Playback
+from omni_cpp.live.recorder import recording
+from omni_cpp.media import Audio, Image
+from omni_cpp.media.pcm import RATE, Samples
+from omni_cpp.model import Model
+from omni_cpp.options import choose
+from omni_cpp.session import Session
+
+# Seconds of sound that may wait for the model. A turn is worth waiting for, however long.
+BACKLOG_LIMITS = {"duplex": 3, "streaming": MAX_TURN_SECONDS}
+# A turn's first sound waits this long, so that a later second may take longer to make.
+LEAD_SECONDS = 0.2
+FRAME_RETRY_SECONDS = 60
+STALL_SECONDS = 10  # without a block, after which a device counts as lost
+_POLL_SECONDS = 0.05
+
+_log = logging.getLogger("omni_cpp")
+
+
+@dataclass(frozen=True)
+class CallStatus:
+    """`state` is "listening", "hearing", "thinking" or "speaking", and `level` is in dBFS."""
+
+    state: str
+    level: float
+    seconds: float
+    real_time_factor: float | None
+    waiting_seconds: int
+    dropped_seconds: int
+    dropped_frames: int
+
+
+class Call:
+    """A call through a microphone and a speaker, each named by its number or part of its name.
+
+    `camera` is a camera's number or device, or a function that gives the present picture.
+    `record` is a WAV file to write. In "streaming", `pause` seconds of quiet end the user's turn.
+    Other keywords go to `Model.session`. Nothing is opened until `run`.
+    """
+
+    def __init__(
+        self,
+        mode: str = "duplex",
+        *,
+        microphone: int | str | None = None,
+        speaker: int | str | None = None,
+        camera: int | str | Callable[[], Any] | None = None,
+        screen: bool = False,
+        cancel_echo: bool | None = None,
+        record: str | os.PathLike[str] | None = None,
+        pause: float = 0.7,
+        **session_options: Any,
+    ) -> None:
+        self._backlog = Backlog(choose("mode", mode, BACKLOG_LIMITS))
+        if screen and camera is not None:
+            raise Error("a call shows either a camera or the screen; choose one")
+        if not (isinstance(pause, int | float) and 0.1 <= pause <= 10):
+            raise Error(f"pause cannot be {pause!r}; use 0.1 to 10 seconds")
+        self.microphone = devices.find_device("microphone", microphone)
+        self.speaker = devices.find_device("speaker", speaker)
+        self.transcript: list[Utterance] = []
+        self._mode, self._record = mode, record
+        self._camera = (0 if camera else None) if isinstance(camera, bool) else camera
+        self._screen = screen
+        self._session_options: dict[str, Any] = {"speak": True} | session_options
+        self._canceller = make_canceller(cancel_echo)
+        self._cutter = (
+            Seconds(self._backlog)
+            if mode == "duplex"
+            else Turns(self._backlog, make_detector(), pause, self.interrupt)
+        )
+        self._playback = Playback(self.speaker.rate)
+        self._blocks: queue.SimpleQueue[tuple[str, Samples]] = queue.SimpleQueue()
+        self._ended = threading.Event()
+        self._failure: Exception | None = None
+        self._lock = threading.RLock()  # guards the next two
+        self._session: Session | None = None
+        self._is_replying = False
+
+        self._is_in_turn = False  # the model's
+        self._level = -math.inf
+        self._heard_samples = 0
+        self._factor: float | None = None
+        self._dropped_frames = 0
+        self._frames_resume_at = 0.0
+        self._told: set[str] = set()
+
+    @property
+    def status(self) -> CallStatus:
+        """How the call stands. Safe from any thread."""
+        if self._playback.is_playing:
+            state = "speaking"
+        elif self._user_is_talking:
+            state = "hearing"
+        elif self._mode == "streaming" and self._is_replying:
+            state = "thinking"
+        else:
+            state = "listening"
+        waiting, dropped = len(self._backlog), self._backlog.dropped
+        return CallStatus(
+            state, self._level, self._seconds, self._factor, waiting, dropped, self._dropped_frames
+        )
+
+    def run(
+        self,
+        model: Model,
+        *,
+        duration: float | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        on_start: Callable[[], object] | None = None,
+    ) -> None:
+        """Holds the call until `hang_up`, or for `duration` seconds.
+
+        `on_start` is called once the devices run, and `on_event` with each event. However the
+        call ends, the recording and the transcript are kept.
+        """
+        if not (duration is None or (isinstance(duration, int | float) and duration > 0)):
+            raise Error(f"duration cannot be {duration!r}; give a number of seconds above 0")
+        if self._heard_samples:
+            raise Error("this call is over; make a new one")
+        with ExitStack() as stack:
+            look = self._open_eyes(stack)
+            session = stack.enter_context(model.session(self._mode, **self._session_options))
+            self._open_sound(stack)
+            listener = threading.Thread(target=self._listen, args=[duration], name="omni-ears")
+            self._session = session
+            listener.start()
+            try:
+                if on_start:
+                    on_start()
+                while not self._ended.is_set():
+                    if piece := self._backlog.get(_POLL_SECONDS):
+                        self._answer(session, piece, look, on_event)
+            finally:
+                self.hang_up()
+                listener.join()
+                with self._lock:
+                    self._session = None
+                self.transcript = session.transcript
+        if self._failure:
+            raise self._failure
+
+    def interrupt(self) -> None:
+        """Silences the model at once, and makes it yield. Safe from any thread."""
+        with self._lock:
+            self._playback.drop()
+            # Between two streamed replies, an interruption would be kept for the next.
+            if self._session and (self._mode == "duplex" or self._is_replying):
+                self._session.interrupt()
+
+    def hang_up(self) -> None:
+        """Makes `run` return. Safe from any thread."""
+        with self._lock:
+            self._ended.set()
+            self._playback.drop()
+            if self._session:
+                self._session.interrupt()
+
+    @property
+    def _seconds(self) -> float:
+        return self._heard_samples / RATE
+
+    @property
+    def _user_is_talking(self) -> bool:
+        return isinstance(self._cutter, Turns) and self._cutter.is_open
+
+    def _fail(self, error: Exception) -> None:
+        if not self._ended.is_set():
+            self._failure = error
+        self.hang_up()
+
+    def _open_eyes(self, stack: ExitStack) -> eyes.Look | None:
+        if self._screen:
+            return stack.enter_context(eyes.open_screen())
+        if self._camera is None or callable(self._camera):
+            return self._camera
+        return stack.enter_context(eyes.open_camera(self._camera))
+
+    def _open_sound(self, stack: ExitStack) -> None:
+        def play(block: Samples) -> None:
+            samples = self._playback.take(len(block))
+            block[:] = samples[:, None]
+            self._blocks.put(("speaker", samples))
+
+        def capture(block: Samples) -> None:
+            self._blocks.put(("microphone", block[:, 0].copy()))
+
+        delay = stack.enter_context(devices.open_stream("speaker", self.speaker, play, self._fail))
+        stack.enter_context(devices.open_stream("microphone", self.microphone, capture, self._fail))
+        # The speaker's buffer stays full and the microphone's empty, so only the first delays.
+        if self._canceller:
+            self._canceller.stream_delay_ms = round(1000 * delay)
+
+    def _listen(self, duration: float | None) -> None:
+        try:
+            with recording(self._record) as record:
+                try:
+                    self._hear_blocks(record, duration or math.inf)
+                except Exception as error:  # which must not discard the recording
+                    self._fail(error)
+        except Error as error:
+            self._failure = self._failure or error
+        self.hang_up()
+
+    def _hear_blocks(self, record: Callable[[Samples, Samples], None], duration: float) -> None:
+        ears = Ears(self.microphone.rate, self.speaker.rate, self._canceller)
+        # Counted in waits rather than by the clock, which also runs while the machine sleeps.
+        missed = {"microphone": 0.0, "speaker": 0.0}
+        while self._seconds < duration and not (self._ended.is_set() and self._blocks.empty()):
+            try:
+                source, block = self._blocks.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                source = None
+            for kind in missed:
+                waited = devices.BLOCK_SECONDS if source else _POLL_SECONDS
+                missed[kind] = 0 if kind == source else missed[kind] + waited
+                if missed[kind] > STALL_SECONDS:
+                    raise devices.lost(kind, getattr(self, kind))
+            if source == "speaker":
+                ears.played(block)
+            elif source == "microphone":
+                heard, played = ears.heard(block)
+                record(heard, played)
+                self._cutter.push(heard)
+                self._heard_samples += len(heard)
+                if len(heard):
+                    level = 10 * math.log10(max(float(np.mean(heard**2)), 1e-10))
+                    self._level = max(level, self._level - 1)  # falls slowly enough to read
+
+    def _answer(
+        self,
+        session: Session,
+        piece: Piece,
+        look: eyes.Look | None,
+        on_event: Callable[[Event], object] | None,
+    ) -> None:
+        began = self._seconds
+        is_duplex = self._mode == "duplex"
+        if self._backlog.dropped:
+            cure = "try the streaming mode" if is_duplex else "use a faster device"
+            self._tell_once(f"this machine is too slow for the call, so sound is dropped; {cure}")
+        if is_duplex:
+            self._playback.resume()
+        frames = self._see(look) if look and (is_duplex or piece.first) else []
+        session.prefill(*frames, Audio(piece.samples), chunk=not is_duplex, last=piece.last)
+        with self._lock:
+            turn_is_over = piece.last and not (self._user_is_talking or self._backlog)
+            if self._ended.is_set() or not (is_duplex or turn_is_over):
+                return
+            self._is_replying = True
+            if not is_duplex:
+                self._playback.resume()
+        for event in session.generate():
+            self._play(event)
+            if on_event:
+                on_event(event)
+        with self._lock:
+            self._is_replying = False
+        self._factor = session.stats.real_time_factor
+        if is_duplex and frames and self._seconds - began > self._backlog.limit:
+            self._frames_resume_at = self._seconds + FRAME_RETRY_SECONDS  # each would cost sound
+
+    def _see(self, look: eyes.Look) -> list[Image]:
+        if not self._backlog and self._seconds >= self._frames_resume_at:
+            return eyes.to_frames(look())
+        self._dropped_frames += 1
+        self._tell_once("this machine is falling behind, so frames are dropped to keep the sound")
+        return []
+
+    def _play(self, event: Event) -> None:
+        if isinstance(event, Speech):
+            self._playback.add(event.samples, 0 if self._is_in_turn else LEAD_SECONDS)
+            self._is_in_turn = True
+        elif isinstance(event, TurnEnd):
+            self._is_in_turn = False
+            if event.reason == "interrupted":
+                self._playback.drop()
+
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            _log.warning(message)
+
+
+def talk(
+    model: Model,
+    mode: str = "duplex",
+    *,
+    duration: float | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    **options: Any,
+) -> Call:
+    """Holds a `Call` with these `options` until Ctrl-C or for `duration` seconds; returns it."""
+    call = Call(mode, **options)
+    with suppress(KeyboardInterrupt):
+        call.run(model, duration=duration, on_event=on_event)
+    return call
