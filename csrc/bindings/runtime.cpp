@@ -1,12 +1,11 @@
 // Model and Session. Every call that computes releases the GIL.
-#include <chrono>
-
+#include "bindings/runtime.h"
 #include "base/host.h"
-#include "bindings/bindings.h"
 #include "cpu/ceilings.h"
 #include "cpu/kernels.h"
 #include "cpu/profiler.h"
 #include "session/device.h"
+#include "session/scheduler.h"
 #include "session/session.h"
 #include "session/stages.h"
 #include "text/utf8.h"
@@ -16,36 +15,6 @@ namespace {
 
 using namespace py::literals;
 using Released = py::call_guard<py::gil_scoped_release>;
-
-// Runs call(stop) without the GIL. Python's signal handlers run in between, and one that raises,
-// as Ctrl-C's does, stops the call.
-void run_released(FunctionRef<void(const StopRequest&)> call) {
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds kInterval{50};
-  std::optional<py::error_already_set> raised;
-  Clock::time_point due = Clock::now() + kInterval;
-  const StopRequest stop = [&] {
-    if (!raised && Clock::now() >= due) {
-      py::gil_scoped_acquire held;
-      if (PyErr_CheckSignals() != 0) raised.emplace();
-      due = Clock::now() + kInterval;
-    }
-    return raised.has_value();
-  };
-  try {
-    py::gil_scoped_release released;
-    call(stop);
-  } catch (const Interrupted&) {
-  }
-  if (raised) throw *raised;
-}
-
-template <typename Call>
-auto released(const Call& call) {
-  decltype(call(StopRequest())) result = {};
-  run_released([&](const StopRequest& stop) { result = call(stop); });
-  return result;
-}
 
 #define FIELD(Type, name) def_readwrite(#name, &Type::name)
 
@@ -60,6 +29,11 @@ void bind_inputs(py::module_& module) {
   py::class_<AudioPart>(module, "AudioPart").def(py::init([](const Array<float>& samples) {
     return AudioPart(to_vector(samples));
   }));
+  py::class_<EncodedPart>(module, "EncodedPart")
+      .def(py::init(
+          [](const Array<float>& rows, int width, int views, int columns, int64_t samples) {
+            return EncodedPart(to_vector(rows), {width, views, columns, samples});
+          }));
   py::enum_<Role>(module, "Role")
       .value("system", Role::kSystem)
       .value("user", Role::kUser)
@@ -105,7 +79,8 @@ void bind_options(py::module_& module) {
       .FIELD(SessionOptions, voice).FIELD(SessionOptions, sampling).FIELD(SessionOptions, window)
       .FIELD(SessionOptions, context).FIELD(SessionOptions, max_slices).FIELD(SessionOptions, seed)
       .FIELD(SessionOptions, image_ids).FIELD(SessionOptions, omni_mode)
-      .FIELD(SessionOptions, stream_input).FIELD(SessionOptions, fit_context);
+      .FIELD(SessionOptions, stream_input).FIELD(SessionOptions, fit_context)
+      .FIELD(SessionOptions, caller);
   py::class_<ReplyOptions>(module, "ReplyOptions").def(py::init())
       .FIELD(ReplyOptions, max_tokens).FIELD(ReplyOptions, sampling).FIELD(ReplyOptions, speak)
       .FIELD(ReplyOptions, tts_template).FIELD(ReplyOptions, think)
@@ -225,6 +200,15 @@ void bind_session(py::module_& module) {
                       return Session::resume(model, path, stop);
                     });
                   })
+      .def("restart",
+           [](Session& self, const SessionOptions& options) {
+             run_released([&](const StopRequest& stop) { self.restart(options, stop); });
+           })
+      .def("catch_up",
+           [](Session& self) {
+             run_released([&](const StopRequest& stop) { self.catch_up(stop); });
+           })
+      .def_property_readonly("fed_rows", &Session::fed_rows)
       .def("save", &Session::save, Released())
       .def("remember", &Session::remember, Released())
       .def_property_readonly("mode", &Session::mode)
@@ -251,6 +235,7 @@ void bind_runtime(py::module_ module) {
   bind_results(module);
   bind_model(module);
   bind_session(module);
+  bind_serving(module);
   module.def("available_isas", &cpu::available_isas);
   module.def(
       "measure_ceilings",

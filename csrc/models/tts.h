@@ -54,6 +54,8 @@ class SpeechDecoder {
   void feed(Stream& s, State& state, Tensor rows) const;
   // Up to `count` tokens, at most SpeechDraws::kBurst; fewer if the end token comes.
   std::vector<int32_t> draw(Stream& s, State& state, int count) const;
+  // The same for several turns, whose steps share each pass. The tokens are left in their `draws`.
+  void draw_together(Stream& s, std::span<State* const> states, std::span<const int> counts) const;
 
  private:
   void step(Stream& s, State& state, Tensor x, const CacheRow* rows) const;

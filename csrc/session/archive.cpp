@@ -167,6 +167,13 @@ void Archive::field(Part& part) {
     (*this)(picture.size.width, picture.size.height, picture.rgb, max_slices);
     seal();
     if (!image) part = ImagePart(std::move(picture), max_slices);
+  } else if (kind == 3) {
+    const auto* encoded = std::get_if<EncodedPart>(&part);
+    EncodedPart::Shape shape = encoded ? encoded->shape : EncodedPart::Shape();
+    std::vector<float> values = encoded ? *encoded->source->rows : std::vector<float>();
+    (*this)(shape.width, shape.views, shape.columns, shape.samples, values);
+    seal();
+    if (!encoded) part = EncodedPart(std::move(values), shape);
   } else {
     const auto* audio = std::get_if<AudioPart>(&part);
     std::vector<float> samples = audio ? *audio->samples : std::vector<float>();

@@ -132,7 +132,8 @@ class Chat final : public Conversation {
     bool has_audio = false;
     for (const Message& message : messages) {
       style.padded_frames = std::max(style.padded_frames, longest_piece(message.parts));
-      for (const Part& part : message.parts) has_audio |= std::holds_alternative<AudioPart>(part);
+      for (const Part& part : message.parts)
+        has_audio |= std::holds_alternative<AudioPart>(part) || is_encoded_sound(part);
     }
 
     Prompt prompt(model_, style);

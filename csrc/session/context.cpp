@@ -3,17 +3,6 @@
 #include <algorithm>
 
 namespace omni {
-namespace {
-
-// Bounds a pass's scratch, and the work that an interruption loses.
-constexpr int kPassRows = 288;
-
-struct SavedRows : Encoding {
-  SavedRows() : Encoding(Stage::kPrefill) { rows.emplace(); }
-  void run(const Networks&, Stream&) override {}
-};
-
-}  // namespace
 
 void Context::reserve(int rows) {
   if (rows > cache_.capacity) {
@@ -47,7 +36,7 @@ void Context::truncate(int length) {
 
 void Context::fields(Archive& archive) {
   const size_t width = model_.decoder().stack.width();
-  const auto media = std::make_shared<SavedRows>();
+  const auto media = std::make_shared<GivenRows>(Stage::kPrefill, std::vector<float>());
   std::vector<int64_t> waiting;
   for (const Row& row : queue_) {
     waiting.push_back(row.key);
@@ -77,7 +66,7 @@ Steps Context::flush(Wanted wanted) {
   co_await encode(wanted.interruptible);
   hidden.clear();
   for (int left = queue_.size() - wanted.leave; left > 0;) {
-    const int count = std::min(left, kPassRows);
+    const int count = std::min(left, pass_rows);
     left -= count;
     Decode pass(cache_, keys_.size(), std::span(queue_).first(count));
     pass.interruptible = wanted.interruptible;

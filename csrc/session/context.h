@@ -9,6 +9,9 @@ namespace omni {
 
 class Context {
  public:
+  // Bounds a pass's scratch, and the work that an interruption loses.
+  static constexpr int kPassRows = 288;
+
   struct Wanted {
     bool logits = false;  // of the last row fed
     int hidden_rows = 0;  // of the last rows fed
@@ -24,6 +27,7 @@ class Context {
   const nn::KvCache& cache() const { return cache_; }
 
   int length() const { return keys_.size() + queue_.size(); }
+  int fed_rows() const { return keys_.size(); }
   // Row::key of every row, the waiting ones too.
   std::vector<int64_t> keys() const;
 
@@ -45,6 +49,7 @@ class Context {
   void fields(Archive& archive);
 
   std::vector<float> logits, hidden;
+  int pass_rows = kPassRows;  // at most
 
  private:
   const Model& model_;

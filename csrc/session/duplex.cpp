@@ -61,6 +61,7 @@ class Duplex final : public Conversation {
     std::vector<float> queue = queue_;
     for (const Part& part : message.parts) {
       if (const auto* image = std::get_if<ImagePart>(&part)) frames.image(*image);
+      if (const auto* image = std::get_if<EncodedPart>(&part)) frames.encoded(*image);
       if (const auto* text = std::get_if<TextPart>(&part)) typed.text(*text);
       if (const auto* audio = std::get_if<AudioPart>(&part)) {
         model_.audio();

@@ -57,10 +57,17 @@ void Model::require_memory(size_t bytes, std::string_view purpose, std::string_v
 
 void Model::with_stream(FunctionRef<void(Stream&)> task, const StopRequest& stop) const {
   std::lock_guard lock(mutex_);
-  ScratchScope scope(*stream_);
-  stream_->should_stop = stop ? &stop : nullptr;
-  task(*stream_);
-  stream_->synchronize();
+  if (is_running_ && !inner_stream_) inner_stream_ = backend_->open_stream();
+  Stream& s = is_running_ ? *inner_stream_ : *stream_;
+  struct Restore {
+    bool& flag;
+    bool value;
+    ~Restore() { flag = value; }
+  } restore = {is_running_, std::exchange(is_running_, true)};
+  ScratchScope scope(s);
+  s.should_stop = stop ? &stop : nullptr;
+  task(s);
+  s.synchronize();
 }
 
 double Model::run(Work& work, const StopRequest& stop) const {

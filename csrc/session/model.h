@@ -42,7 +42,8 @@ class Model {
   const Flow& flow() const;
 
   // Runs one item, for a caller on any thread, and returns its time in seconds.
-  // Throws Interrupted if the item allows that and `stop` says so.
+  // Throws Interrupted if the item allows that and `stop` says so. `stop` may itself run other
+  // work, which gets a stream of its own: that is how one item overtakes another.
   double run(Work& work, const StopRequest& stop = {}) const;
   void with_stream(FunctionRef<void(Stream&)> task, const StopRequest& stop = {}) const;
 
@@ -72,8 +73,10 @@ class Model {
   std::optional<Markers> markers_;
   Networks networks_;
 
-  mutable std::mutex mutex_;  // guards what follows
+  mutable std::recursive_mutex mutex_;  // guards what follows
   std::unique_ptr<Stream> stream_;
+  mutable std::unique_ptr<Stream> inner_stream_;  // for work that `stop` runs
+  mutable bool is_running_ = false;
   mutable std::list<PreparedVoice> voices_;
 };
 

@@ -28,6 +28,7 @@ int longest_piece(std::span<const Part> parts) {
   size_t samples = 0;
   for (const Part& part : parts) {
     if (const auto* audio = std::get_if<AudioPart>(&part)) samples += audio->samples->size();
+    if (const auto* given = std::get_if<EncodedPart>(&part)) samples += given->shape.samples;
   }
   return frame_count(std::min<size_t>(samples, kPieceSamples));
 }
@@ -105,19 +106,33 @@ void Prompt::rows(std::span<const Row> rows) {
 
 void Prompt::image(const ImagePart& image) {
   const SlicePlan plan = plan_image(model_, image, style_.max_slices);
-  const std::vector<Row> views = image_rows(model_, image, plan);
-  const size_t count = views.size() / plan.view_count();
+  add_views(image_rows(model_, image, plan), plan.view_count(), plan.columns);
+}
+
+void Prompt::encoded(const EncodedPart& part) {
+  OMNI_CHECK(model_.markers().is_omni(),
+             "this is a text-only model, which takes no media; use MiniCPM-o 4.5 for that");
+  const int width = model_.decoder().stack.width();
+  OMNI_REQUIRE(part.shape.width == width, kMedia, "the encoded media has rows of ",
+               part.shape.width, " values, and this model takes ", width,
+               "; encode it with the same model");
+  std::vector<Row> given;
+  add_media_rows(given, part.source, part.digest, part.row_count);
+  part.is_sound() ? audio(given) : add_views(given, part.shape.views, part.shape.columns);
+}
+
+void Prompt::add_views(std::span<const Row> views, int view_count, int columns) {
+  const size_t count = views.size() / view_count;
   if (style_.image_ids) markup(join_text("<image_id>", image_count_++, "</image_id>"));
-  for (int view = 0; view < plan.view_count(); ++view) {
-    if (style_.grid_newlines && view > 1 && (view - 1) % plan.columns == 0) markup("\n");
+  for (int view = 0; view < view_count; ++view) {
+    if (style_.grid_newlines && view > 1 && (view - 1) % columns == 0) markup("\n");
     markup(view == 0 ? "<image>" : "<slice>");
-    rows(std::span(views).subspan(view * count, count));
+    rows(views.subspan(view * count, count));
     markup(view == 0 ? "</image>" : "</slice>");
   }
 }
 
 void Prompt::audio(std::span<const Row> clip) {
-  model_.audio();
   if (style_.stream_input && clip.empty()) return;
   do {
     const size_t count =
@@ -136,7 +151,9 @@ void Prompt::content(std::span<const Part> parts) {
     if (&part != parts.data()) stretch_ += style_.separator;
     if (const auto* words = std::get_if<TextPart>(&part)) text(*words);
     if (const auto* picture = std::get_if<ImagePart>(&part)) image(*picture);
+    if (const auto* given = std::get_if<EncodedPart>(&part)) encoded(*given);
     if (const auto* sound = std::get_if<AudioPart>(&part)) {
+      model_.audio();
       // Joined clips may give fewer rows than their own lengths promise, or more.
       const size_t count = std::min<size_t>(left.size(), audio_row_count(sound->samples->size()));
       audio(left.first(count));

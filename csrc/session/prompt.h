@@ -36,6 +36,7 @@ class Prompt {
   void markup(std::string_view text) { add({std::string(text), true}, true); }
   void text(const TextPart& part) { add(part, false); }
   void image(const ImagePart& image);
+  void encoded(const EncodedPart& part);
   void rows(std::span<const Row> rows);
   // The same, between audio markers.
   void audio(std::span<const Row> rows);
@@ -46,6 +47,7 @@ class Prompt {
 
  private:
   void add(const TextPart& part, bool keeps_listen);
+  void add_views(std::span<const Row> views, int view_count, int columns);
   void end_stretch();
 
   const Model& model_;

@@ -1,6 +1,9 @@
 #include "session/session.h"
 
+#include <algorithm>
 #include <chrono>
+
+#include "session/scheduler.h"
 
 namespace omni {
 namespace {
@@ -60,12 +63,12 @@ Session::Session(std::shared_ptr<const Model> model, SessionOptions options,
   if (state_->speaks()) prepare_speaker(settings, stop);
 }
 
-void Session::open(Mode mode) {
+void Session::open(Mode mode, bool keeps_cache) {
   static std::atomic<uint64_t> conversations = 0;
   OMNI_CHECK(mode == Mode::kChat || model_->markers().is_omni(),
              "this is a text-only model, which can only chat");
   state_->options.mode = mode;
-  state_->context.truncate(0);
+  state_->context.truncate(keeps_cache ? state_->context.fed_rows() : 0);
   state_->context.logits.clear();
   state_->chosen.clear();
   state_->random = {state_->options.seed};
@@ -84,7 +87,12 @@ void Session::prepare_speaker(const Settings& settings, const StopRequest& stop)
   // A duplex turn spans replies, and keeps its voice.
   if (speaker && state_->options.mode == Mode::kDuplex && !settings.flow_steps) return;
   if (speaker && settings.flow_steps == speaker->voice().steps()) return;
-  auto voice = model_->prepare(state_->options.voice.prompt, settings.flow_steps, stop);
+  std::shared_ptr<const Flow::Voice> voice;
+  const auto prepare = [&](const StopRequest& request) {
+    voice = model_->prepare(state_->options.voice.prompt, settings.flow_steps, request);
+  };
+  Caller* caller = state_->options.caller.get();
+  caller ? caller->perform(Stage::kFlow, prepare, stop) : prepare(stop);
   if (speaker && &speaker->voice() == voice.get()) return;
   speaker.reset();
   speaker =
@@ -99,14 +107,17 @@ void Session::start(Steps steps) {
 
 void Session::advance(const StopRequest& stop) {
   const auto begin = std::chrono::steady_clock::now();
+  Caller* caller = state_->options.caller.get();
   if (Work* work = waiting_.work) {
+    const StopRequest stops = [&] { return interrupted_ || (stop && stop()); };
     try {
       stats_.stages[static_cast<int>(work->stage)] +=
-          model_->run(*work, [&] { return interrupted_ || (stop && stop()); });
+          caller ? caller->run(*work, stops) : model_->run(*work, stops);
     } catch (...) {
       waiting_.failure = std::current_exception();
     }
   }
+  state_->context.pass_rows = caller ? caller->pass_rows(Context::kPassRows) : Context::kPassRows;
   const size_t known = state_->events.size();
   waiting_.resume();
   for (size_t index = known; index < state_->events.size(); ++index)
@@ -132,6 +143,9 @@ void Session::settle() {
 void Session::prefill(const Message& message, const StopRequest& stop) {
   Use use(*this);
   OMNI_CHECK(!message.parts.empty(), "there is no input; give some text, a picture or a sound");
+  OMNI_CHECK(
+      state_->options.mode == Mode::kChat || std::ranges::none_of(message.parts, is_encoded_sound),
+      "encoded sound is for chat; streaming and duplex hear in their own way, so give the sound");
   settle();
   if (!has_input_) {
     stats_ = {};
@@ -177,6 +191,13 @@ std::optional<Event> Session::next(uint64_t reply, const StopRequest& stop) {
   if (event.kind == Event::kSpeech && !stats_.first_audio) stats_.first_audio = stats_.total;
   stats_.speech_seconds += static_cast<double>(event.samples.size()) / op::kSampleRate;
   return event;
+}
+
+void Session::catch_up(const StopRequest& stop) {
+  Use use(*this);
+  OMNI_CHECK(!has_input_, "input waits for its reply; call generate first");
+  settle();
+  run(state_->context.flush({}), stop);
 }
 
 void Session::remember(const std::string& note) {
@@ -239,6 +260,20 @@ void Session::set_mode(Mode mode) {
   }
 }
 
+void Session::restart(SessionOptions options, const StopRequest& stop) {
+  Use use(*this);
+  // Only in a chat is each cached row what its key and those before it would give again.
+  OMNI_CHECK(options.mode == Mode::kChat && state_->options.mode == Mode::kChat,
+             "only a chat can start from the cache of another");
+  check(options);
+  const Settings settings(options.mode, options.sampling);
+  settle();
+  state_->speaker.reset();
+  state_->options = std::move(options);
+  open(Mode::kChat, true);
+  if (state_->speaks()) prepare_speaker(settings, stop);
+}
+
 void Session::set_voice(Voice voice) {
   Use use(*this);
   settle();
@@ -280,6 +315,7 @@ std::vector<Utterance> Session::transcript() { return Use(*this, false), transcr
 std::vector<float> Session::logits() { return Use(*this), state_->context.logits; }
 Tokens Session::tokens() { return Use(*this), state_->chosen; }
 std::vector<int64_t> Session::rows() { return Use(*this), state_->context.keys(); }
+int Session::fed_rows() { return Use(*this), state_->context.fed_rows(); }
 Stats Session::stats() { return Use(*this, false), stats_; }
 
 }  // namespace omni

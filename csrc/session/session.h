@@ -32,6 +32,9 @@ class Session {
   uint64_t generate(const ReplyOptions& options, const StopRequest& stop = {});
   std::optional<Event> next(uint64_t reply, const StopRequest& stop = {});
 
+  // Feeds the decoder what waits for its next pass, such as the system prompt of a call.
+  void catch_up(const StopRequest& stop = {});
+
   // Pins a note, which no window evicts.
   void remember(const std::string& note);
   void save(const std::string& path);
@@ -42,6 +45,8 @@ class Session {
   // These forget the conversation.
   void reset();
   void set_mode(Mode mode);
+  // Starts a new chat with other options. What its prompt shares with the old one stays cached.
+  void restart(SessionOptions options, const StopRequest& stop = {});
   // For replies that are yet to start.
   void set_voice(Voice voice);
   void close();
@@ -56,12 +61,14 @@ class Session {
   Tokens tokens();
   // Row::key of each row of the context.
   std::vector<int64_t> rows();
+  // How many of them the decoder has been fed.
+  int fed_rows();
   Stats stats();
 
  private:
   class Use;
 
-  void open(Mode mode);
+  void open(Mode mode, bool keeps_cache = false);
   void prepare_speaker(const Settings& settings, const StopRequest& stop);
   void start(Steps steps);
   // Runs the item that the steps wait for, and lets them go on to their next.

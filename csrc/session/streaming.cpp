@@ -208,6 +208,7 @@ class Streaming final : public Conversation {
     for (const Part& part : message.parts) {
       if (const auto* text = std::get_if<TextPart>(&part)) prompt.text(*text);
       if (const auto* image = std::get_if<ImagePart>(&part)) prompt.image(*image);
+      if (const auto* image = std::get_if<EncodedPart>(&part)) prompt.encoded(*image);
       if (const auto* audio = std::get_if<AudioPart>(&part))
         prompt.audio(hear(*audio, message, state));
     }

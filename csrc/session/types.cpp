@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/digest.h"
+#include "session/work.h"
 
 namespace omni {
 
@@ -22,6 +23,23 @@ AudioPart::AudioPart(std::vector<float> given)
       digest(omni::digest(std::as_bytes(std::span(*samples)))) {
   OMNI_REQUIRE(std::ranges::all_of(*samples, [](float x) { return std::isfinite(x); }), kMedia,
                "the sound has samples that are NaN or infinite; repair or drop them");
+}
+
+EncodedPart::EncodedPart(std::vector<float> values, const Shape& shape)
+    : shape(shape),
+      row_count(values.size() / std::max(shape.width, 1)),
+      digest(omni::digest(std::as_bytes(std::span(values)))) {
+  const auto [width, views, columns, samples] = shape;
+  OMNI_REQUIRE(width > 0 && values.size() % width == 0 && views >= 0 && samples >= 0 &&
+                   (is_sound() || (row_count > 0 && row_count % views == 0)),
+               kMedia, "the encoded media has no whole rows; use what Model.encode returned");
+  OMNI_REQUIRE(views <= 1 ? columns == 0 : columns > 0 && (views - 1) % columns == 0, kMedia, views,
+               " views are not an overview and a grid of ", columns,
+               " columns; use what Model.encode returned");
+  OMNI_REQUIRE(std::ranges::all_of(values, [](float x) { return std::isfinite(x); }), kMedia,
+               "the encoded media has values that are NaN or infinite; encode it again");
+  source =
+      std::make_shared<GivenRows>(is_sound() ? Stage::kAudio : Stage::kVision, std::move(values));
 }
 
 }  // namespace omni

@@ -36,7 +36,32 @@ struct AudioPart {
   uint64_t digest;
 };
 
-using Part = std::variant<TextPart, ImagePart, AudioPart>;
+struct Encoding;
+
+// Media that has been through its tower. values: [rows, width].
+struct EncodedPart {
+  struct Shape {
+    int width = 0;
+    int views = 0;        // of a picture: the overview, then a grid of slices. A sound has none.
+    int columns = 0;      // of that grid
+    int64_t samples = 0;  // of a sound
+  };
+
+  EncodedPart(std::vector<float> values, const Shape& shape);
+  bool is_sound() const { return shape.views == 0; }
+
+  Shape shape;
+  int row_count;
+  uint64_t digest;
+  std::shared_ptr<Encoding> source;
+};
+
+using Part = std::variant<TextPart, ImagePart, AudioPart, EncodedPart>;
+
+inline bool is_encoded_sound(const Part& part) {
+  const auto* encoded = std::get_if<EncodedPart>(&part);
+  return encoded && encoded->is_sound();
+}
 
 enum class Role { kSystem, kUser, kAssistant };
 
@@ -72,6 +97,8 @@ struct Window {
 
 enum class Mode { kChat, kStreaming, kDuplex };
 
+class Caller;
+
 struct SessionOptions {
   Mode mode = Mode::kChat;
   std::optional<std::string> system;
@@ -81,6 +108,7 @@ struct SessionOptions {
   Window window;
   std::optional<int> context, max_slices;
   uint32_t seed = 0;
+  std::shared_ptr<Caller> caller;  // if set, its scheduler runs the work
 
   // Chat only.
   std::optional<bool> image_ids;

@@ -30,17 +30,23 @@ void EncodeChunk::run(const Networks& networks, Stream& s) {
       networks.audio->encode_chunk(s, s.upload_rows(mel, kMelBins), skip, count, cache, position));
 }
 
+void Row::embed(const Decoder& decoder, std::span<float> values) const {
+  if (!source) return decoder.embed(key, values);
+  std::copy_n(&(*source->rows)[index * values.size()], values.size(), values.begin());
+}
+
+void Decode::check_logits() const {
+  OMNI_REQUIRE(std::ranges::all_of(*logits, [](float value) { return std::isfinite(value); }),
+               kModel,
+               "the decoder's logits are not finite, so some weights are damaged; download or "
+               "convert the model again");
+}
+
 void Decode::run(const Networks& networks, Stream& s) {
   const Decoder& decoder = *networks.decoder;
   const size_t width = decoder.stack.width();
   std::vector<float> inputs(rows.size() * width);
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (rows[i].source) {
-      std::copy_n(&(*rows[i].source->rows)[rows[i].index * width], width, &inputs[i * width]);
-    } else {
-      decoder.embed(rows[i].key, {&inputs[i * width], width});
-    }
-  }
+  for (size_t i = 0; i < rows.size(); ++i) rows[i].embed(decoder, {&inputs[i * width], width});
   const Tensor x = s.upload_rows(inputs, width);
   s.tap("decoder.input", x);
   const Tensor states =
@@ -50,10 +56,7 @@ void Decode::run(const Networks& networks, Stream& s) {
     const Tensor last = decoder.logits(s, states.last_rows(1));
     s.tap("decoder.logits", last);
     *logits = s.download(last);
-    OMNI_REQUIRE(std::ranges::all_of(*logits, [](float value) { return std::isfinite(value); }),
-                 kModel,
-                 "the decoder's logits are not finite, so some weights are damaged; download or "
-                 "convert the model again");
+    check_logits();
   }
   if (hidden_rows > 0) {
     const std::vector<float> values = s.download(states);

@@ -34,6 +34,11 @@ struct Encoding : Work {
   std::optional<std::vector<float>> rows;
 };
 
+struct GivenRows : Encoding {
+  GivenRows(Stage stage, std::vector<float> values) : Encoding(stage) { rows = std::move(values); }
+  void run(const Networks&, Stream&) override {}
+};
+
 struct EncodeImage : Encoding {
   EncodeImage(std::shared_ptr<const Picture> picture, const SlicePlan& plan)
       : Encoding(Stage::kVision), picture(std::move(picture)), plan(plan) {}
@@ -67,6 +72,9 @@ struct Row {
   int64_t key;
   std::shared_ptr<Encoding> source = nullptr;
   int index = 0;
+
+  // A source must have been run.
+  void embed(const Decoder& decoder, std::span<float> values) const;
 };
 
 struct Decode : Work {
@@ -76,6 +84,7 @@ struct Decode : Work {
         first(first),
         rows(rows) {}
   void run(const Networks& networks, Stream& s) override;
+  void check_logits() const;
 
   nn::KvCache cache;
   int first;

@@ -1,5 +1,6 @@
 """A native runtime for MiniCPM-o 4.5, the model that sees, hears and speaks at the same time."""
 
+from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import ContextFull, DeviceError, Error, MediaError, ModelError
 from omni_cpp.events import Event, Listen, Reasoning, Reply, Speech, Stats, Text, TurnEnd, Utterance
 from omni_cpp.live import Call, CallStatus, SoundDevice, sound_devices, talk
@@ -12,8 +13,8 @@ from omni_cpp.voice import Voice
 __version__ = "0.1.0"
 
 __all__ = [
-    "Audio", "Call", "CallStatus", "ContextFull", "DeviceError", "Error", "Event", "Image",
-    "Listen", "MediaError", "Model", "ModelError", "Reasoning", "Reply", "Sampling", "Session",
-    "SoundDevice", "Speech", "Stats", "Text", "TurnEnd", "Utterance", "Video", "Voice", "Window",
-    "sound_devices", "talk",
+    "Audio", "Call", "CallStatus", "ContextFull", "DeviceError", "EncodedAudio", "EncodedImage",
+    "Error", "Event", "Image", "Listen", "MediaError", "Model", "ModelError", "Reasoning", "Reply",
+    "Sampling", "Session", "SoundDevice", "Speech", "Stats", "Text", "TurnEnd", "Utterance",
+    "Video", "Voice", "Window", "sound_devices", "talk",
 ]  # fmt: skip

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from omni_cpp._native import runtime
 from omni_cpp.default_voice import DefaultVoice
+from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import Error
 from omni_cpp.events import Event, Reply
 from omni_cpp.media import Audio, Image, Video
@@ -26,6 +27,7 @@ class Model:
 
     def __init__(self, native: runtime.Model, location: Location) -> None:
         self._native = native
+        self._location = location
         self._default_voice = DefaultVoice(native, location)
 
     @classmethod
@@ -167,9 +169,7 @@ class Model:
             "chat", voice, seed, speak=True, sampling=sampling, fit_context=True
         ) as session:
             for passage in passages(text):
-                session.reset()
-                session.prefill("Please read the text below.", passage)
-                events += session.generate(read_aloud=passage)
+                events += session._recite(passage)
                 stats.append(session.stats)
         return Reply.from_events(events, sum(stats[1:], stats[0]), spoken=True)
 
@@ -200,6 +200,27 @@ class Model:
         sound = audio if isinstance(audio, Audio) else Audio(audio)
         return self._native.encode_audio(runtime.AudioPart(sound.samples))
 
+    @overload
+    def encode(self, media: Image) -> EncodedImage: ...
+    @overload
+    def encode(self, media: Audio) -> EncodedAudio: ...
+    def encode(self, media: Image | Audio) -> EncodedImage | EncodedAudio:
+        """A part that stands for `media` in any session of this model, with no tower loaded.
+
+        A picture is sliced as in chat unless it has `max_slices`. Encoded sound is for chat only.
+        """
+        if isinstance(media, Audio):
+            return EncodedAudio(self.encode_audio(media), len(media.samples))
+        if not isinstance(media, Image):
+            raise Error(f"cannot encode a {type(media).__name__}; give an omni.Image or omni.Audio")
+        rows = self._native.encode_image(image_part(media))
+        rule = runtime.describe_sight(self._native)
+        assert rule
+        height, width, _ = media.pixels.shape
+        most = media.max_slices or rule["max_slices"]
+        plan = runtime.plan_views(width, height, rule["side"], rule["patch"], most)
+        return EncodedImage(rows, plan.columns)
+
     def vocode(
         self,
         speech_tokens: ArrayLike,
@@ -214,7 +235,15 @@ class Model:
         prompt = _checked(voice)._prompt() if voice else self._default_voice.prompt
         return self._native.vocode(tokens.tolist(), prompt, decide_seed(seed), flow_steps)
 
-    def _open(self, mode: str, voice: Voice | None, seed: int | None, **options: Any) -> Session:
+    def _open(
+        self,
+        mode: str,
+        voice: Voice | None,
+        seed: int | None,
+        reuse: Session | None = None,
+        **options: Any,
+    ) -> Session:
+        """The new session takes over the cache of `reuse`, a chat that must not be used again."""
         native_mode = choose("mode", mode, runtime.Mode.__members__)
         speaks = mode == "duplex" if options["speak"] is None else options["speak"]
         if voice is not None:
@@ -231,7 +260,10 @@ class Model:
             **options,
         )
         late_voice = None if voice or speaks else self._speaking_default
-        return Session(runtime.Session(self._native, settings), late_voice)
+        if reuse is None:
+            return Session(runtime.Session(self._native, settings), late_voice)
+        reuse._native.restart(settings)
+        return Session(reuse._native, late_voice)
 
     def _speaking_default(self) -> runtime.Voice:
         default = self._default_voice

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from omni_cpp._native import runtime
+from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import Error
 from omni_cpp.media import Audio, Image, Video
 from omni_cpp.options import choose, utf8
 
-Part = str | Image | Audio | Video
+Part = str | Image | Audio | Video | EncodedImage | EncodedAudio
 Input = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
-NativePart = runtime.TextPart | runtime.ImagePart | runtime.AudioPart
+NativePart = runtime.TextPart | runtime.ImagePart | runtime.AudioPart | runtime.EncodedPart
 
 # Up to 800 characters, and so 3,200 tokens: the rest, or else whole sentences, or else words.
 _PASSAGE = re.compile(
@@ -38,6 +39,8 @@ def _to_part(part: object, special: bool) -> NativePart:
         return image_part(part)
     if isinstance(part, Audio):
         return runtime.AudioPart(part.samples)
+    if isinstance(part, EncodedImage | EncodedAudio):
+        return part._native()
     raise Error(
         f"a part cannot be a {type(part).__name__}; "
         "give a str, or wrap it in omni.Image, omni.Audio or omni.Video"

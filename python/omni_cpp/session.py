@@ -152,6 +152,11 @@ class Session:
     def stats(self) -> Stats:
         return Stats.from_native(self._native.stats, duplex=self._mode == "duplex")
 
+    def _recite(self, passage: str) -> Iterator[Event]:
+        self.reset()
+        self.prefill("Please read the text below.", passage)
+        return self.generate(read_aloud=passage)
+
     def _need_voice(self) -> None:
         if self._late_voice:
             self._native.set_voice(self._late_voice())

@@ -9,6 +9,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from omni_cpp import Audio, Error, Event, Image, Model, Reasoning, Sampling, Text, Video, Voice
 from omni_cpp.sources import OFFICIAL
@@ -56,16 +57,14 @@ def add_session_flags(parser: ArgumentParser) -> None:
         group.add_argument(f"--{field.name.replace('_', '-')}", type=kind, metavar="X")
 
 
+def load_options(options: Namespace) -> dict[str, Any]:
+    """The keywords of `Model.load`."""
+    names = ("quant", "device", "threads", "precision", "cache")
+    return {name: getattr(options, name) for name in names}
+
+
 def load_model(options: Namespace, **parts: bool) -> Model:
-    return Model.load(
-        options.model,
-        quant=options.quant,
-        device=options.device,
-        threads=options.threads,
-        precision=options.precision,
-        cache=options.cache,
-        **parts,
-    )
+    return Model.load(options.model, **(load_options(options) | parts))
 
 
 def sampling(options: Namespace) -> Sampling:

@@ -1,0 +1,44 @@
+// What the files of the `runtime` submodule share.
+#pragma once
+
+#include <chrono>
+
+#include "bindings/bindings.h"
+#include "session/model.h"
+
+namespace omni::bindings {
+
+// Runs call(stop) without the GIL. Python's signal handlers run in between, and one that raises,
+// as Ctrl-C's does, stops the call.
+inline void run_released(FunctionRef<void(const StopRequest&)> call) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kInterval{50};
+  std::optional<py::error_already_set> raised;
+  Clock::time_point due = Clock::now() + kInterval;
+  const StopRequest stop = [&] {
+    if (!raised && Clock::now() >= due) {
+      py::gil_scoped_acquire held;
+      if (PyErr_CheckSignals() != 0) raised.emplace();
+      due = Clock::now() + kInterval;
+    }
+    return raised.has_value();
+  };
+  try {
+    py::gil_scoped_release released;
+    call(stop);
+  } catch (const Interrupted&) {
+    OMNI_CHECK(raised, "the work was interrupted");
+  }
+  if (raised) throw *raised;
+}
+
+template <typename Call>
+auto released(const Call& call) {
+  decltype(call(StopRequest())) result = {};
+  run_released([&](const StopRequest& stop) { result = call(stop); });
+  return result;
+}
+
+void bind_serving(py::module_& module);
+
+}  // namespace omni::bindings
