@@ -1,5 +1,6 @@
 """Finding, fetching and loading models, and what is said when that fails."""
 
+import errno
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import kit
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from huggingface_hub.hf_api import RepoSibling
 from probing import ids, linked_copy, noise, rewrite, second
 
 import omni_cpp as omni
@@ -130,6 +132,8 @@ def test_sources(tiny, tiny_folder, checkpoint_of, load, capsys):
 
 
 def test_quant_picks_among_decoders(folder, folder_of):
+    (folder / "my voice.gguf").touch()
+    assert sources.locate(folder, None, ["decoder"]).decoder == folder / DECODER
     small = folder / "MiniCPM-o-4_5-Q4_K_M.gguf"
     small.symlink_to(folder_of("tiny", "Q4_K_M") / small.name)
     (folder / f"._{small.name}").write_bytes(b"\0\5\26\7")
@@ -288,12 +292,12 @@ def fake_hub(tiny_folder, tmp_path, monkeypatch):
     root = tmp_path / "hub/models--openbmb--MiniCPM-o-4_5-gguf"
     files = {str(path.relative_to(tiny_folder)): path for path in tiny_folder.rglob("*.gguf")}
     files["MiniCPM-o-4_5-Q4_K_M.gguf"] = files[DECODER]
-    hub = SimpleNamespace(fetched=[], size=1, online=True)
+    hub = SimpleNamespace(fetched=[], size=1, online=True, root=root)
 
     def model_info(repository, **_):
         if not hub.online:
             raise ConnectionError("no route")
-        siblings = [SimpleNamespace(rfilename=name, size=hub.size) for name in files]
+        siblings = [RepoSibling(name, hub.size, blob_id=name.replace("/", "")) for name in files]
         return SimpleNamespace(siblings=siblings, sha="abc")
 
     def download(repository, name):
@@ -315,6 +319,29 @@ def test_only_what_is_needed_is_fetched(fake_hub):
     fake_hub.online = False
     assert omni.Model.load(vision=False, speech=False).tokenize("Hello").size
     assert "vision=False" in refusal(sources.OFFICIAL)
+
+
+def test_a_stand_in_decoder_is_announced(fake_hub, caplog):
+    sources.locate(sources.OFFICIAL, "F16", ["decoder"])
+    fake_hub.online = False
+    assert not caplog.text
+    assert sources.locate(sources.OFFICIAL, "Q8_0", ["decoder"]).decoder.name == DECODER
+    assert "no Q8_0 decoder" in caplog.text
+
+
+def test_a_new_commit_needs_no_room_for_old_files(fake_hub):
+    fake_hub.size = 1 << 50
+    (fake_hub.root / "blobs").mkdir(parents=True)
+    (fake_hub.root / "blobs" / DECODER).touch()
+    assert sources.locate(sources.OFFICIAL, "F16", ["decoder"]).decoder.is_file()
+
+
+def test_a_disk_that_fills_during_a_download(fake_hub, monkeypatch):
+    def download(*_):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert "(No space left); make room" in refusal(sources.OFFICIAL)
 
 
 def test_too_little_disk_for_a_download(fake_hub):

@@ -15,6 +15,8 @@ from omni_cpp.errors import Error
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
+    if os.path.exists(target) and not target.is_file():
+        raise Error(f"{path}: it is not a regular file; try another path")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("wb") as file:
@@ -23,4 +25,5 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     except OSError as error:
         raise Error(f"{path}: cannot write it ({error.strerror}); try another path") from None
     finally:
-        partial.unlink(missing_ok=True)
+        if os.path.exists(partial):
+            partial.unlink()

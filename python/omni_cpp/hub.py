@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 from omni_cpp.errors import ModelError
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
 
 
 def fetch(repository: str, select: Callable[[Collection[str]], list[str]]) -> Path:
@@ -23,10 +26,15 @@ def fetch(repository: str, select: Callable[[Collection[str]], list[str]]) -> Pa
             return earlier
         raise _failure(repository, error) from None
 
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    names = select(sizes)
-    folder = _cache() / f"models--{repository.replace('/', '--')}" / "snapshots" / str(info.sha)
-    _check_room(repository, sum(sizes[name] for name in names if not (folder / name).exists()))
+    files = {file.rfilename: file for file in info.siblings or []}
+    names, folder = select(files), _root(repository)
+    needed = 0
+    for file in (files[name] for name in names):
+        # A new commit reuses the blobs that it did not change. Windows may have copies instead.
+        blob = file.lfs.sha256 if file.lfs else file.blob_id
+        places = f"blobs/{blob}", f"snapshots/{info.sha}/{file.rfilename}"
+        needed += 0 if any((folder / place).exists() for place in places) else file.size or 0
+    _check_room(repository, needed)
     try:
         for name in names:
             path = hub.hf_hub_download(repository, name)
@@ -42,8 +50,12 @@ def _cache() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
+def _root(repository: str) -> Path:
+    return _cache() / f"models--{repository.replace('/', '--')}"
+
+
 def _cached(repository: str) -> Path | None:
-    root = _cache() / f"models--{repository.replace('/', '--')}"
+    root = _root(repository)
     if not (root / "refs/main").is_file():
         return None
     folder = root / "snapshots" / (root / "refs/main").read_text().strip()
@@ -60,6 +72,11 @@ def _check_room(repository: str, needed: int) -> None:
 
 
 def _failure(repository: str, error: Exception) -> ModelError:
+    if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        return ModelError(
+            f"{repository}: the download cannot be written to {_cache()} ({error.strerror}); "
+            "make room, or set HF_HOME to another folder"
+        )
     cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
     return ModelError(
         f"{repository}: it is not a local path, and cannot be fetched from the Hub "

@@ -26,6 +26,7 @@ _PART_FILES = {
 }
 _CHECKPOINT_FILES = ["*.json", "*.safetensors", "*.jinja", "merges.txt"]
 _CHECKPOINT_ASSETS = ["assets/HT_ref_audio.wav", "assets/token2wav/*"]
+_NAMES_A_TYPE = re.compile(r"(?i)[-._](b?f|i?q)\d\w*\.gguf$")
 
 _log = logging.getLogger("omni_cpp")
 
@@ -39,7 +40,7 @@ class Location:
 
 def locate(source: str | os.PathLike[str], quant: str | None, parts: Sequence[str]) -> Location:
     """`parts` are those of "decoder", "vision", "audio" and "speech" that will be loaded."""
-    name, quant = os.fspath(source), (quant or DEFAULT_QUANT).upper()
+    name, is_chosen, quant = os.fspath(source), bool(quant), (quant or DEFAULT_QUANT).upper()
     path = Path(os.path.expanduser(name))
     if name.startswith(SYNTHETIC):
         path = _synthetic(name.removeprefix(SYNTHETIC))
@@ -56,6 +57,8 @@ def locate(source: str | os.PathLike[str], quant: str | None, parts: Sequence[st
     if not _decoders(_listing(path)) and (path / "config.json").exists():
         path = _converted(path, quant)
     decoder = path / _pick(path, _listing(path), quant) if "decoder" in parts else None
+    if decoder and is_chosen and not _is_named(decoder.name, quant):
+        _log.warning("there is no %s decoder in %s, so %s is used", quant, path, decoder.name)
     return Location(path, decoder, name.startswith(SYNTHETIC))
 
 
@@ -89,6 +92,10 @@ def _decoders(names: Collection[str]) -> list[str]:
     return sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.gguf", name, re.IGNORECASE))
 
 
+def _is_named(name: str, quant: str) -> bool:
+    return re.search(rf"(?i)[-._]{re.escape(quant)}\.gguf$", name) is not None
+
+
 def _pick(where: object, names: Collection[str], quant: str) -> str:
     decoders = _decoders(names)
     if not decoders:
@@ -96,7 +103,9 @@ def _pick(where: object, names: Collection[str], quant: str) -> str:
             f"{where}: it has neither a decoder's .gguf file nor a checkpoint's config.json; "
             "download or convert the model again"
         )
-    named = [name for name in decoders if re.search(rf"(?i)[-._]{re.escape(quant)}\.gguf$", name)]
+    # A file that names no type, beside one that does, is something else: a voice, perhaps.
+    decoders = [name for name in decoders if _NAMES_A_TYPE.search(name)] or decoders
+    named = [name for name in decoders if _is_named(name, quant)]
     if len(decoders) > 1 and len(named) != 1:
         raise ModelError(
             f"{where}: {len(named) or 'none'} of its decoders ({', '.join(decoders)}) are {quant}; "

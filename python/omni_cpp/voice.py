@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from omni_cpp._native import runtime
 from omni_cpp.errors import Error, ModelError
+from omni_cpp.files import replacing
 from omni_cpp.media import Audio
 
 FORMAT_VERSION = 1
@@ -78,27 +78,17 @@ class Voice:
         """Writes a small GGUF file, whole or not at all."""
         import gguf
 
-        target = Path(os.path.realpath(path))
-        if os.path.exists(target) and not target.is_file():
-            raise Error(f"{path}: it is not a regular file; try another path")
-        partial = target.parent / f".{secrets.token_hex(8)}.partial"
-        writer = gguf.GGUFWriter(partial, ARCHITECTURE)
+        writer = gguf.GGUFWriter(None, ARCHITECTURE)
         writer.add_uint32("omni.format_version", FORMAT_VERSION)
         arrays = {"tokens": self.tokens, "mel": self.mel, "embedding": self.embedding}
         for name, array in (arrays | ({"audio": self.audio.samples} if self.audio else {})).items():
             if array.size:  # GGUF has no empty tensors
                 writer.add_tensor(name, array.astype(np.float32))
-        try:
-            writer.write_header_to_file()
+        with replacing(path) as file:
+            writer.write_header_to_file(Path(file.name))
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
             writer.close()
-            partial.replace(target)
-        except OSError as error:
-            raise Error(f"{path}: cannot write it ({error.strerror}); try another path") from None
-        finally:
-            if os.path.exists(partial):
-                partial.unlink()
 
     def __repr__(self) -> str:
         return f"<Voice of {len(self.tokens)} tokens{', with audio' if self.audio else ''}>"
