@@ -80,6 +80,16 @@ def test_an_abandoned_turn_leaves_no_speech_behind(tiny, ending):
     assert summary(first) == summary(again)
 
 
+def test_a_forced_listen_counts_while_sound_waits(tiny):
+    with tiny.session("duplex", sampling=EAGER, speak=False) as call:
+        unit(call, second(0), say="<|speak|>123", model=tiny)
+        assert unit(call, omni.Audio(second(1).samples[:4000]), force_listen=True) == [
+            omni.Listen()
+        ]
+        events = unit(call, second(1), say="<|speak|>4", model=tiny)
+    assert events == [omni.TurnEnd("interrupted"), omni.Listen()]
+
+
 def test_a_call_never_runs_out_of_room(tiny):
     def last_logits(final_sound):
         with tiny.session("duplex", context=200, speak=False, sampling=EAGER, seed=0) as call:

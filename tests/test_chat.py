@@ -164,6 +164,12 @@ def test_speech_that_never_ends_is_reported(tiny, mode, limit):
     assert events[-1] == omni.TurnEnd("limit")
 
 
+def test_digits_make_short_passages(tiny):
+    with tapped(tiny, "tts.hidden") as seen:
+        tiny.say("1" * 150, seed=0, sampling=omni.Sampling(flow_steps=1))
+    assert list(map(len, seen["tts.hidden"])) == [120, 30]
+
+
 def test_passages_lose_nothing():
     random = np.random.default_rng(0)
     for alphabet in ("x", "x ", "xyz. \n", "字。"):
@@ -177,6 +183,15 @@ def test_video_and_long_audio(tiny):
     with tapped(tiny, "vision.tower", "audio.encoder") as seen:
         tiny.chat([video, omni.Audio(kit.long_speech()), "What happens?"], max_tokens=1)
     assert (len(seen["vision.tower"]), len(seen["audio.encoder"])) == (16, 2)
+
+
+def test_a_session_takes_a_video_as_chat_does(tiny):
+    parts, greedy = [omni.Video(kit.MEDIA / "clip.mp4"), "Hi"], omni.Sampling(temperature=0)
+    with tapped(tiny, "decoder.input") as whole:
+        tiny.chat(parts, sampling=greedy, max_tokens=1)
+    with tapped(tiny, "decoder.input") as seen, tiny.session(sampling=greedy) as session:
+        answer(session, *parts, max_tokens=1)
+    assert np.array_equal(*(np.concatenate(each["decoder.input"]) for each in (whole, seen)))
 
 
 def test_joined_clips_never_lend_rows(tiny):

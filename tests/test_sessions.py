@@ -295,3 +295,17 @@ def test_the_gil_is_released(tiny):
         while not work.done():
             ticks.append(time.sleep(0.001))
     assert len(ticks) > 10
+
+
+def test_a_daemon_thread_at_work_does_not_spoil_the_exit(tiny_folder):
+    program = f"""
+import threading, omni_cpp as omni
+model, busy = omni.Model.load({str(tiny_folder)!r}, device="cpu"), threading.Event()
+def chat():
+    while True:
+        model.chat("Hi", on_event=lambda _: busy.set())
+threading.Thread(target=chat, daemon=True).start()
+busy.wait()
+"""
+    for _ in range(3):
+        subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

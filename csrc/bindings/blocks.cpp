@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "gguf/quantize.h"
 
 namespace omni::bindings {
@@ -12,7 +13,7 @@ Array<uint8_t> quantize_array(const Array<float>& values, uint32_t type_id) {
   const std::span<const float> input = to_span(values);
   std::byte* output = reinterpret_cast<std::byte*>(blocks.mutable_data());
   {
-    py::gil_scoped_release release;
+    WithoutGil released;
     quantize(*dtype, input, output);
   }
   return blocks;

@@ -14,7 +14,7 @@ namespace omni::bindings {
 namespace {
 
 using namespace py::literals;
-using Released = py::call_guard<py::gil_scoped_release>;
+using Released = py::call_guard<WithoutGil>;
 
 #define FIELD(Type, name) def_readwrite(#name, &Type::name)
 
@@ -38,7 +38,7 @@ void bind_inputs(py::module_& module) {
       .value("system", Role::kSystem)
       .value("user", Role::kUser)
       .value("assistant", Role::kAssistant);
-  py::class_<Message>(module, "Message").def(py::init<Role, std::vector<Part>, bool, bool>());
+  py::class_<Message>(module, "Message").def(py::init<Role, std::vector<Part>, bool, bool, bool>());
   py::class_<VoicePrompt>(module, "VoicePrompt")
       .def(py::init(
           [](const Array<int32_t>& tokens, const Array<float>& mel, const Array<float>& embedding) {

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "session/model.h"
 
 namespace omni::bindings {
@@ -15,8 +16,9 @@ inline void run_released(FunctionRef<void(const StopRequest&)> call) {
   constexpr std::chrono::milliseconds kInterval{50};
   std::optional<py::error_already_set> raised;
   Clock::time_point due = Clock::now() + kInterval;
+  const bool hears_signals = is_main_thread();
   const StopRequest stop = [&] {
-    if (!raised && Clock::now() >= due) {
+    if (hears_signals && !raised && Clock::now() >= due) {
       py::gil_scoped_acquire held;
       if (PyErr_CheckSignals() != 0) raised.emplace();
       due = Clock::now() + kInterval;
@@ -24,7 +26,7 @@ inline void run_released(FunctionRef<void(const StopRequest&)> call) {
     return raised.has_value();
   };
   try {
-    py::gil_scoped_release released;
+    WithoutGil released;
     call(stop);
   } catch (const Interrupted&) {
     OMNI_CHECK(raised, "the work was interrupted");

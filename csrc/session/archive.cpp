@@ -183,7 +183,7 @@ void Archive::field(Part& part) {
   }
 }
 
-void Archive::field(Message& message) { (*this)(message.role, message.parts); }
+void Archive::field(Message& message) { (*this)(message.role, message.parts, message.has_video); }
 
 void Archive::field(VoicePrompt& prompt) { (*this)(prompt.tokens, prompt.mel, prompt.embedding); }
 

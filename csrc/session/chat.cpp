@@ -123,11 +123,13 @@ class Chat final : public Conversation {
     }
     for (const std::string& note : notes) messages.front().parts.push_back(TextPart{note});
     const VisionEncoder* vision = model_.networks().vision.get();
+    const bool has_video = std::ranges::any_of(messages, &Message::has_video);
+    const bool omni_mode = options.omni_mode.value_or(has_video);
     PromptStyle style = {
-        .max_slices = options.max_slices.value_or(
-            vision && !options.omni_mode ? vision->slice_rule().max_slices : 1),
-        .image_ids = options.image_ids.value_or(vision && vision->uses_image_ids()),
-        .separator = options.omni_mode ? "" : "\n",
+        .max_slices =
+            options.max_slices.value_or(vision && !omni_mode ? vision->slice_rule().max_slices : 1),
+        .image_ids = options.image_ids.value_or(vision && !has_video && vision->uses_image_ids()),
+        .separator = omni_mode ? "" : "\n",
         .stream_input = options.stream_input};
     bool has_audio = false;
     for (const Message& message : messages) {

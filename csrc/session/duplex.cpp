@@ -100,6 +100,7 @@ class Duplex final : public Conversation {
 
   Steps generate(const Request& request) override {
     if (unit_.rows == 0) {  // less than a second of sound, which waits for the rest
+      if (request.options.force_listen) yield_turn();
       shared_.events.push_back({Event::kListen});
       co_return;
     }

@@ -9,8 +9,16 @@ constexpr int kChatDraws = 2048;
 constexpr int kChatBarredDraws = 50;
 constexpr int kStreamingTokens = 500;
 constexpr int kUnitTokens = 25;
-// About a minute of speech, well inside the 82 s that a chat call's draws allow.
+// A passage is about a minute of speech, well inside the 82 s that a chat call's draws allow.
 constexpr size_t kPassageTokens = 200;
+constexpr float kPassageSeconds = 60;
+
+// At a slow pace: 12 letters, 4 Chinese characters or 2 digits a second.
+float spoken_seconds(std::string_view bytes) {
+  float seconds = 0;
+  for (const char byte : bytes) seconds += byte >= '0' && byte <= '9' ? 0.5f : 0.08f;
+  return seconds;
+}
 
 }  // namespace
 
@@ -162,18 +170,25 @@ Steps Speaker::finish() {
   abandon();
 }
 
+size_t Speaker::passage_end(const Tokens& ids, size_t first) const {
+  size_t last = first;
+  for (float seconds = 0; seconds < kPassageSeconds && last - first < kPassageTokens;) {
+    seconds += spoken_seconds(model_.tokenizer().bytes(ids[last]));
+    if (++last == ids.size()) return last;
+  }
+  for (size_t end = last; end > first + (last - first) / 4; --end) {
+    if (ends_sentence(ids[end - 1])) return end;
+  }
+  return last;
+}
+
 Steps Speaker::read(const Group& group, const Settings& settings) {
   const Call call = {.most_tokens = kChatDraws - 1,
                      .end_barred_draws = kChatBarredDraws};  // the last draw is dropped
   const size_t width = model_.tts().input_width();
   was_cut_ = false;
   for (size_t first = 0, last = 0; first < group.ids.size(); first = last) {
-    last = std::min(first + kPassageTokens, group.ids.size());
-    if (last < group.ids.size()) {
-      size_t end = last;
-      while (end > first + kPassageTokens / 4 && !ends_sentence(group.ids[end - 1])) --end;
-      if (ends_sentence(group.ids[end - 1])) last = end;
-    }
+    last = passage_end(group.ids, first);
     Group passage;
     passage.ids.assign(group.ids.begin() + first, group.ids.begin() + last);
     passage.hidden.assign(group.hidden.begin() + first * width,

@@ -60,6 +60,7 @@ class Speaker {
   Steps window(bool final);
   void report();
   bool ends_sentence(Token token) const;
+  size_t passage_end(const Tokens& ids, size_t first) const;
 
   const Model& model_;
   std::shared_ptr<const Flow::Voice> voice_;

@@ -71,6 +71,7 @@ struct Message {
   // Streaming only: the audio is one second of a live stream, and perhaps its last.
   bool chunk = false;
   bool last = false;
+  bool has_video = false;  // some parts are a video's frames and sound
 };
 
 struct Voice {
@@ -110,11 +111,11 @@ struct SessionOptions {
   uint32_t seed = 0;
   std::shared_ptr<Caller> caller;  // if set, its scheduler runs the work
 
-  // Chat only.
+  // Chat only. With a video, the first defaults to false and the second to true.
   std::optional<bool> image_ids;
-  bool omni_mode = false;     // parts are joined by nothing rather than by a newline
-  bool stream_input = false;  // audio is marked second by second
-  bool fit_context = false;   // the cache takes only what one reply needs
+  std::optional<bool> omni_mode;  // parts are joined by nothing rather than by a newline
+  bool stream_input = false;      // audio is marked second by second
+  bool fit_context = false;       // the cache takes only what one reply needs
 };
 
 // Each overrides the session's setting for one reply.

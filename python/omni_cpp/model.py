@@ -13,8 +13,8 @@ from omni_cpp._native import runtime
 from omni_cpp.default_voice import DefaultVoice
 from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import Error
-from omni_cpp.events import Event, Reply
-from omni_cpp.media import Audio, Image, Video
+from omni_cpp.events import Event, Reply, Text
+from omni_cpp.media import Audio, Image
 from omni_cpp.options import Sampling, Window, choose, decide_seed, fill, utf8
 from omni_cpp.parts import Input, image_part, passages, to_history
 from omni_cpp.session import Session
@@ -79,7 +79,7 @@ class Model:
         max_slices: int | None = None,
         seed: int | None = None,
         image_ids: bool | None = None,
-        omni_mode: bool = False,
+        omni_mode: bool | None = None,
     ) -> Session:
         """Opens a conversation in "chat", "streaming" or "duplex".
 
@@ -126,7 +126,6 @@ class Model:
         ids are off, if there is a video. `on_event` sees the reply as it is made.
         """
         history = to_history(input)
-        has_video = any(isinstance(part, Video) for _, parts in history for part in parts)
         with self._open(
             "chat",
             voice,
@@ -136,8 +135,8 @@ class Model:
             sampling=sampling,
             context=context,
             max_slices=max_slices,
-            image_ids=False if image_ids is None and has_video else image_ids,
-            omni_mode=has_video if omni_mode is None else omni_mode,
+            image_ids=image_ids,
+            omni_mode=omni_mode,
             stream_input=stream_input,
             fit_context=True,
         ) as session:
@@ -169,6 +168,9 @@ class Model:
             "chat", voice, seed, speak=True, sampling=sampling, fit_context=True
         ) as session:
             for passage in passages(text):
+                if passage.isspace():
+                    events.append(Text(passage, []))
+                    continue
                 events += session._recite(passage)
                 stats.append(session.stats)
         return Reply.from_events(events, sum(stats[1:], stats[0]), spoken=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omni_cpp._native import runtime
@@ -23,13 +23,15 @@ _PASSAGE = re.compile(
 
 
 def to_message(
-    parts: Iterable[Part], role: str, *, chunk: bool, last: bool, special: bool
+    parts: Sequence[Part], role: str, *, chunk: bool, last: bool, special: bool
 ) -> runtime.Message:
     native_role = choose("role", role, runtime.Role.__members__)
     flat = [
         each for part in parts for each in (part.parts() if isinstance(part, Video) else [part])
     ]
-    return runtime.Message(native_role, [_to_part(part, special) for part in flat], chunk, last)
+    native = [_to_part(part, special) for part in flat]
+    has_video = any(isinstance(part, Video) for part in parts)
+    return runtime.Message(native_role, native, chunk, last, has_video)
 
 
 def _to_part(part: object, special: bool) -> NativePart:

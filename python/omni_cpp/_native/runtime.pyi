@@ -44,6 +44,7 @@ class Message:
         parts: Sequence[TextPart | ImagePart | AudioPart | EncodedPart],
         chunk: bool,
         last: bool,
+        has_video: bool,
         /,
     ) -> None: ...
 
