@@ -1,0 +1,267 @@
+/* The C interface of omni-cpp, a runtime for MiniCPM-o 4.5. It is C99, and C++ can include it.
+ *
+ * Errors    A function that can fail returns a status, and then omni_last_error() says why.
+ *           Nothing aborts, throws or prints.
+ * Text      is UTF-8 and ends with a zero. It never becomes a control token unless you say so.
+ * Memory    What you pass in is copied. Handles may be freed in any order, and freeing NULL is
+ *           harmless. A call that fails sets the handle that it would have made to NULL.
+ * Threads   Models and voices serve any number of threads at once. A session or a message is for
+ *           one thread at a time, but for omni_session_interrupt.
+ * Options   Call a struct's init function, then change what you need; NULL means all defaults.
+ *           Later versions only append fields, and `size` tells the library which ones you know.
+ */
+#ifndef OMNI_H
+#define OMNI_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(_WIN32) && defined(OMNI_EXPORTS)
+#define OMNI_API __declspec(dllexport)
+#elif defined(OMNI_EXPORTS)
+#define OMNI_API __attribute__((visibility("default")))
+#else
+#define OMNI_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  OMNI_DEFAULT = -1,       /* in a numeric option: leave the choice to the library */
+  OMNI_INPUT_RATE = 16000, /* samples a second that the model hears */
+  OMNI_SPEECH_RATE = 24000 /* and that it speaks */
+};
+
+/* Status and log */
+
+typedef int32_t omni_status;
+enum {
+  OMNI_OK = 0,
+  OMNI_ERROR_USAGE = 1,        /* a wrong argument, or a call at the wrong time */
+  OMNI_ERROR_MODEL = 2,        /* a file is missing, damaged or of the wrong kind */
+  OMNI_ERROR_MEDIA = 3,        /* a picture or sound cannot be used */
+  OMNI_ERROR_DEVICE = 4,       /* the device cannot be used, or is short of memory */
+  OMNI_ERROR_CONTEXT_FULL = 5, /* the input does not fit; the session is as it was */
+  OMNI_ERROR_INTERNAL = 6
+};
+
+/* Such as "0.1.0". */
+OMNI_API const char* omni_version(void);
+/* One line with the cause and the cure of this thread's latest failure. It lasts until the next. */
+OMNI_API const char* omni_last_error(void);
+
+enum { OMNI_LOG_INFO = 0, OMNI_LOG_WARNING = 1 };
+typedef void (*omni_log_callback)(int32_t level, const char* message, void* user);
+/* For the whole process; NULL turns it off. Calls come one at a time, on the calling thread. */
+OMNI_API void omni_set_log_callback(omni_log_callback callback, void* user);
+
+/* Models */
+
+typedef struct omni_model omni_model;
+
+typedef struct omni_model_options {
+  size_t size;
+  const char* quant;  /* which of a folder's decoders; NULL is "Q4_K_M" */
+  const char* device; /* "auto" (NULL), "cpu", "cuda" or "cuda:N" */
+  int32_t threads;
+  int32_t exact;           /* 1: float32 activations and caches */
+  int32_t eight_bit_cache; /* 1: the decoder's cache takes about half the memory */
+  int32_t vision;          /* 0 leaves that part out */
+  int32_t audio;
+  int32_t speech;
+} omni_model_options;
+
+OMNI_API void omni_model_options_init(omni_model_options* options, size_t size);
+/* `path` is a folder in the published GGUF layout, or the decoder's file in one. */
+OMNI_API omni_status omni_model_load(const char* path, const omni_model_options* options,
+                                     omni_model** model);
+OMNI_API void omni_model_free(omni_model* model);
+/* Such as "cpu (avx2, 4 threads)". It lasts as long as the handle. */
+OMNI_API const char* omni_model_device(const omni_model* model);
+/* Sets `count` to the number of tokens in `text`, and writes up to `capacity` of them. */
+OMNI_API omni_status omni_model_tokenize(const omni_model* model, const char* text, int32_t special,
+                                         int32_t* tokens, size_t capacity, size_t* count);
+
+/* Voices */
+
+typedef struct omni_voice omni_voice;
+
+/* Reads a file that `omni-cpp voice` or Voice.save wrote. */
+OMNI_API omni_status omni_voice_load(const char* path, omni_voice** voice);
+/* The model's own voice, with this mono clip of it in the decoder's prompt. */
+OMNI_API omni_status omni_voice_from_clip(const float* samples, size_t count, int32_t rate,
+                                          omni_voice** voice);
+OMNI_API void omni_voice_free(omni_voice* voice);
+
+/* Messages: text, pictures and sound, in order */
+
+typedef struct omni_message omni_message;
+
+enum { OMNI_ROLE_SYSTEM = 0, OMNI_ROLE_USER = 1, OMNI_ROLE_ASSISTANT = 2 };
+
+OMNI_API omni_status omni_message_create(int32_t role, omni_message** message);
+OMNI_API void omni_message_free(omni_message* message);
+/* Removes the parts, so that the message can be filled again. */
+OMNI_API void omni_message_clear(omni_message* message);
+/* With `special`, the spelling of a control token becomes that token. */
+OMNI_API omni_status omni_message_add_text(omni_message* message, const char* text,
+                                           int32_t special);
+/* Three bytes a pixel, from the top left. Rows are `stride` bytes apart, or packed if it is 0.
+ * `max_slices` may be OMNI_DEFAULT. */
+OMNI_API omni_status omni_message_add_rgb(omni_message* message, const uint8_t* pixels,
+                                          int32_t width, int32_t height, size_t stride,
+                                          int32_t max_slices);
+/* Mono, from -1 to 1, at 1,000 to 768,000 Hz. Each call is resampled alone, so a live stream is
+ * cleanest at OMNI_INPUT_RATE. */
+OMNI_API omni_status omni_message_add_pcm(omni_message* message, const float* samples, size_t count,
+                                          int32_t rate);
+OMNI_API omni_status omni_message_add_pcm16(omni_message* message, const int16_t* samples,
+                                            size_t count, int32_t rate);
+
+/* Sessions */
+
+typedef struct omni_session omni_session;
+
+enum { OMNI_MODE_CHAT = 0, OMNI_MODE_STREAMING = 1, OMNI_MODE_DUPLEX = 2 };
+enum { OMNI_WINDOW_OFF = 1, OMNI_WINDOW_BASIC = 2, OMNI_WINDOW_CONTEXT = 3 };
+
+/* Every number starts as OMNI_DEFAULT. docs/sessions.md has the meanings and the defaults. */
+typedef struct omni_sampling {
+  size_t size;
+  const char* speech_attention;
+  float temperature; /* 0 is greedy */
+  float top_p;
+  float repetition_penalty;
+  float length_penalty;
+  float listen_scale;
+  float speech_temperature;
+  int32_t top_k;
+  int32_t repetition_window;
+  int32_t min_tokens;
+  int32_t listen_top_k;
+  int32_t force_listen_count;
+  int32_t max_unit_tokens;
+  int32_t flow_steps;
+  int32_t first_window;
+} omni_sampling;
+
+typedef struct omni_session_options {
+  size_t size;
+  const char* system;
+  const omni_voice* voice;
+  const omni_sampling* sampling;
+  int64_t seed; /* 0 to 2^32 - 1; by default the session draws its own */
+  int32_t mode;
+  int32_t speak;   /* by default, only in duplex */
+  int32_t context; /* the most rows that the decoder holds */
+  int32_t max_slices;
+  int32_t window; /* by default, old input leaves when the context is full */
+  int32_t window_high;
+  int32_t window_low;
+  int32_t window_units;
+  int32_t window_previous;
+  int32_t image_ids;    /* these three are for chat; a video wants 0, 1 and 0 */
+  int32_t omni_mode;    /* 1: parts are joined by nothing, and pictures are not sliced */
+  int32_t stream_input; /* 1: sound is marked second by second */
+} omni_session_options;
+
+/* Each overrides the session's setting for one reply. */
+typedef struct omni_reply_options {
+  size_t size;
+  const omni_sampling* sampling;
+  const char* read_aloud;      /* in chat: this is the reply, and it is spoken */
+  const int32_t* force_tokens; /* instead of sampling; the reply stops where they do */
+  size_t force_token_count;
+  int32_t max_tokens;
+  int32_t speak;
+  int32_t think;
+  int32_t tts_template;
+  int32_t force_listen; /* in duplex: 1 makes the model yield */
+  int32_t reserved;
+} omni_reply_options;
+
+OMNI_API void omni_sampling_init(omni_sampling* sampling, size_t size);
+OMNI_API void omni_session_options_init(omni_session_options* options, size_t size);
+OMNI_API void omni_reply_options_init(omni_reply_options* options, size_t size);
+
+OMNI_API omni_status omni_session_open(const omni_model* model, const omni_session_options* options,
+                                       omni_session** session);
+OMNI_API void omni_session_free(omni_session* session);
+
+/* In streaming, sound is a whole utterance, or else one second of a live stream: a chunk. */
+enum { OMNI_WHOLE = 0, OMNI_CHUNK = 1, OMNI_LAST_CHUNK = 2 };
+
+/* Adds input: a message in chat, a piece of one in streaming, a second in duplex. */
+OMNI_API omni_status omni_session_prefill(omni_session* session, const omni_message* message,
+                                          int32_t piece);
+/* Starts a reply, or a second of a duplex call, whose work omni_session_next does. */
+OMNI_API omni_status omni_session_generate(omni_session* session,
+                                           const omni_reply_options* options);
+
+enum {
+  OMNI_EVENT_TEXT = 0,
+  OMNI_EVENT_REASONING = 1,
+  OMNI_EVENT_SPEECH = 2,
+  OMNI_EVENT_LISTEN = 3, /* the model is silent for this second of a duplex call */
+  OMNI_EVENT_TURN_END = 4
+};
+enum { OMNI_END_NATURAL = 0, OMNI_END_LIMIT = 1, OMNI_END_INTERRUPTED = 2 };
+
+/* The library owns this and the next two structs, and later versions may append to them. */
+typedef struct omni_event {
+  int32_t kind;
+  int32_t reason;   /* of a turn's end; after OMNI_END_INTERRUPTED, drop any queued sound */
+  const char* text; /* whole characters; never NULL */
+  size_t text_size; /* in bytes, since a model may write a zero */
+  const int32_t* tokens;
+  size_t token_count;
+  const float* samples; /* mono, at OMNI_SPEECH_RATE */
+  size_t sample_count;
+} omni_event;
+
+/* Seconds of computing for the latest reply or duplex second, its input included. */
+typedef struct omni_stats {
+  double vision, audio, prefill, decode, tts, flow, vocoder, total;
+  double first_text, first_audio; /* negative if there was none */
+  double speech_seconds;          /* of sound made */
+  int64_t context_length;         /* in rows */
+} omni_stats;
+
+typedef struct omni_utterance {
+  int32_t role;
+  const char* text;
+  double start, end; /* seconds */
+} omni_utterance;
+
+/* These three set a pointer that lasts until the same function's next call for the session. */
+
+/* Computes until there is an event, or sets NULL once the reply is over. Giving the session new
+ * input before that interrupts the reply. */
+OMNI_API omni_status omni_session_next(omni_session* session, const omni_event** event);
+OMNI_API omni_status omni_session_stats(omni_session* session, const omni_stats** stats);
+/* A line of what was typed and what the model said, or NULL past the last. */
+OMNI_API omni_status omni_session_transcript(omni_session* session, size_t index,
+                                             const omni_utterance** line);
+
+/* Ends the reply under way, or the one about to start. Safe from any thread. Between two seconds
+ * of a duplex call, it makes a speaking model listen in the next. */
+OMNI_API void omni_session_interrupt(omni_session* session);
+/* Pins a note beside the system prompt, where no window evicts it. */
+OMNI_API omni_status omni_session_remember(omni_session* session, const char* note);
+/* Forgets the conversation, and starts afresh in `mode`, or in the same if it is OMNI_DEFAULT. */
+OMNI_API omni_status omni_session_reset(omni_session* session, int32_t mode);
+/* Marks the point before a reply, in place of any earlier mark, and goes back to it. */
+OMNI_API omni_status omni_session_snapshot(omni_session* session);
+OMNI_API omni_status omni_session_restore(omni_session* session);
+/* The same files as Python's Session.save and Model.resume. */
+OMNI_API omni_status omni_session_save(omni_session* session, const char* path);
+OMNI_API omni_status omni_session_resume(const omni_model* model, const char* path,
+                                         omni_session** session);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

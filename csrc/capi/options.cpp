@@ -1,0 +1,121 @@
+#include "capi/options.h"
+
+#include <random>
+
+static_assert(OMNI_MODE_STREAMING == static_cast<int>(omni::Mode::kStreaming) &&
+              OMNI_MODE_DUPLEX == static_cast<int>(omni::Mode::kDuplex));
+static_assert(OMNI_WINDOW_OFF == +omni::Window::kOff &&
+              OMNI_WINDOW_BASIC == +omni::Window::kBasic &&
+              OMNI_WINDOW_CONTEXT == +omni::Window::kContext);
+
+void omni_sampling_init(omni_sampling* sampling, size_t size) {
+  omni::capi::write_options(sampling, size,
+                            {.temperature = OMNI_DEFAULT,
+                             .top_p = OMNI_DEFAULT,
+                             .repetition_penalty = OMNI_DEFAULT,
+                             .length_penalty = OMNI_DEFAULT,
+                             .listen_scale = OMNI_DEFAULT,
+                             .speech_temperature = OMNI_DEFAULT,
+                             .top_k = OMNI_DEFAULT,
+                             .repetition_window = OMNI_DEFAULT,
+                             .min_tokens = OMNI_DEFAULT,
+                             .listen_top_k = OMNI_DEFAULT,
+                             .force_listen_count = OMNI_DEFAULT,
+                             .max_unit_tokens = OMNI_DEFAULT,
+                             .flow_steps = OMNI_DEFAULT,
+                             .first_window = OMNI_DEFAULT});
+}
+
+void omni_session_options_init(omni_session_options* options, size_t size) {
+  omni::capi::write_options(options, size,
+                            {.seed = OMNI_DEFAULT,
+                             .mode = OMNI_MODE_CHAT,
+                             .speak = OMNI_DEFAULT,
+                             .context = OMNI_DEFAULT,
+                             .max_slices = OMNI_DEFAULT,
+                             .window = OMNI_DEFAULT,
+                             .window_high = OMNI_DEFAULT,
+                             .window_low = OMNI_DEFAULT,
+                             .window_units = OMNI_DEFAULT,
+                             .window_previous = OMNI_DEFAULT,
+                             .image_ids = OMNI_DEFAULT});
+}
+
+void omni_reply_options_init(omni_reply_options* options, size_t size) {
+  omni::capi::write_options(
+      options, size,
+      {.max_tokens = OMNI_DEFAULT, .speak = OMNI_DEFAULT, .tts_template = OMNI_DEFAULT});
+}
+
+namespace omni::capi {
+namespace {
+
+Sampling to_sampling(const omni_sampling* given) {
+  const auto from = read_options(given, omni_sampling_init, "omni_sampling");
+  Sampling to;
+  to.temperature = unless_default<float>(from.temperature);
+  to.top_p = unless_default<float>(from.top_p);
+  to.repetition_penalty = unless_default<float>(from.repetition_penalty);
+  to.length_penalty = unless_default<float>(from.length_penalty);
+  to.listen_scale = unless_default<float>(from.listen_scale);
+  to.speech_temperature = unless_default<float>(from.speech_temperature);
+  to.top_k = unless_default<int>(from.top_k);
+  to.repetition_window = unless_default<int>(from.repetition_window);
+  to.min_tokens = unless_default<int>(from.min_tokens);
+  to.listen_top_k = unless_default<int>(from.listen_top_k);
+  to.force_listen_count = unless_default<int>(from.force_listen_count);
+  to.max_unit_tokens = unless_default<int>(from.max_unit_tokens);
+  to.flow_steps = unless_default<int>(from.flow_steps);
+  to.first_window = unless_default<int>(from.first_window);
+  if (from.speech_attention) to.speech_attention = parse_speech_attention(from.speech_attention);
+  return to;
+}
+
+Window to_window(const omni_session_options& from) {
+  Window to;
+  if (from.window != OMNI_DEFAULT) to.policy = to_enum(from.window, Window::kContext, "the window");
+  to.high = unless_default<int>(from.window_high);
+  to.low = unless_default<int>(from.window_low);
+  to.units = unless_default<int>(from.window_units).value_or(to.units);
+  to.previous = unless_default<int>(from.window_previous).value_or(to.previous);
+  return to;
+}
+
+}  // namespace
+
+SessionOptions to_session_options(const omni_session_options* given, const omni_model& model) {
+  const auto from = read_options(given, omni_session_options_init, "omni_session_options");
+  OMNI_CHECK(from.seed >= OMNI_DEFAULT && from.seed <= UINT32_MAX, "the seed is ", from.seed,
+             "; use 0 to ", UINT32_MAX);
+  SessionOptions to;
+  if (from.mode != OMNI_DEFAULT) to.mode = to_enum(from.mode, Mode::kDuplex, "the mode");
+  if (from.system) to.system = from.system;
+  to.speak = unless_default<bool>(from.speak);
+  to.voice = from.voice ? from.voice->voice : Voice{.clip = model.default_clip};
+  to.sampling = to_sampling(from.sampling);
+  to.window = to_window(from);
+  to.context = unless_default<int>(from.context);
+  to.max_slices = unless_default<int>(from.max_slices);
+  to.seed = from.seed == OMNI_DEFAULT ? std::random_device()() : from.seed;
+  to.image_ids = unless_default<bool>(from.image_ids);
+  to.omni_mode = from.omni_mode > 0;
+  to.stream_input = from.stream_input > 0;
+  return to;
+}
+
+ReplyOptions to_reply_options(const omni_reply_options* given) {
+  const auto from = read_options(given, omni_reply_options_init, "omni_reply_options");
+  ReplyOptions to;
+  to.max_tokens = unless_default<int>(from.max_tokens);
+  to.sampling = to_sampling(from.sampling);
+  to.speak = unless_default<bool>(from.speak);
+  to.tts_template = unless_default<bool>(from.tts_template);
+  to.think = from.think > 0;
+  to.force_listen = from.force_listen > 0;
+  if (from.force_tokens)
+    to.force_tokens.emplace(from.force_tokens, from.force_tokens + from.force_token_count);
+  if (from.read_aloud) to.read_aloud = from.read_aloud;
+  return to;
+}
+
+}  // namespace omni::capi

@@ -1,0 +1,169 @@
+#include "session/session.h"
+
+#include "capi/options.h"
+
+using namespace omni;
+using namespace omni::capi;
+
+static_assert(OMNI_EVENT_TEXT == +Event::kText && OMNI_EVENT_REASONING == +Event::kReasoning &&
+              OMNI_EVENT_SPEECH == +Event::kSpeech && OMNI_EVENT_LISTEN == +Event::kListen &&
+              OMNI_EVENT_TURN_END == +Event::kTurnEnd);
+static_assert(OMNI_END_LIMIT == static_cast<int>(EndReason::kLimit) &&
+              OMNI_END_INTERRUPTED == static_cast<int>(EndReason::kInterrupted));
+
+struct omni_session {
+  std::unique_ptr<Session> session;
+  std::string voice_notice;  // for the first speech, if that is in the default voice
+  std::optional<uint64_t> reply;
+  std::optional<Session::Snapshot> snapshot;
+
+  // What the latest results point into.
+  std::optional<Event> event;
+  omni_event event_view;
+  omni_stats stats_view;
+  std::string line_text;
+  omni_utterance line_view;
+};
+
+namespace {
+
+template <typename Body>
+omni_status with(omni_session* session, const Body& body) {
+  return guard([&] {
+    OMNI_NEED(session);
+    body(*session->session);
+  });
+}
+
+}  // namespace
+
+omni_status omni_session_open(const omni_model* model, const omni_session_options* given,
+                              omni_session** session) {
+  return create(session, [&] {
+    OMNI_NEED(model);
+    SessionOptions options = to_session_options(given, *model);
+    const bool has_voice =
+        read_options(given, omni_session_options_init, "omni_session_options").voice;
+    return new omni_session{std::make_unique<Session>(model->model, std::move(options)),
+                            has_voice ? "" : model->voice_notice};
+  });
+}
+
+omni_status omni_session_resume(const omni_model* model, const char* path, omni_session** session) {
+  return create(session, [&] {
+    OMNI_NEED(model);
+    OMNI_NEED(path);
+    std::unique_ptr<Session> resumed = Session::resume(model->model, path);
+    if (!resumed->has_voice() && resumed->mode() != Mode::kDuplex && model->default_clip)
+      resumed->set_voice({.clip = model->default_clip});
+    return new omni_session{std::move(resumed)};
+  });
+}
+
+void omni_session_free(omni_session* session) { delete session; }
+
+omni_status omni_session_prefill(omni_session* session, const omni_message* message,
+                                 int32_t piece) {
+  return with(session, [&](Session& self) {
+    OMNI_NEED(message);
+    Message input = message->message;
+    input.chunk = to_enum<int>(piece, OMNI_LAST_CHUNK, "the piece") != OMNI_WHOLE;
+    input.last = piece == OMNI_LAST_CHUNK;
+    self.prefill(input);
+  });
+}
+
+omni_status omni_session_generate(omni_session* session, const omni_reply_options* options) {
+  return with(session,
+              [&](Session& self) { session->reply = self.generate(to_reply_options(options)); });
+}
+
+omni_status omni_session_next(omni_session* session, const omni_event** event) {
+  return create(event, [&]() -> const omni_event* {
+    OMNI_NEED(session);
+    OMNI_CHECK(session->reply, "there is no reply; call omni_session_generate first");
+    session->event = session->session->next(*session->reply);
+    if (!session->event) return nullptr;
+    const Event& made = *session->event;
+    if (made.kind == Event::kSpeech)
+      log(OMNI_LOG_WARNING, std::exchange(session->voice_notice, {}));
+    session->event_view = {.kind = made.kind,
+                           .reason = static_cast<int32_t>(made.reason),
+                           .text = made.text.c_str(),
+                           .text_size = made.text.size(),
+                           .tokens = made.tokens.data(),
+                           .token_count = made.tokens.size(),
+                           .samples = made.samples.data(),
+                           .sample_count = made.samples.size()};
+    return &session->event_view;
+  });
+}
+
+omni_status omni_session_stats(omni_session* session, const omni_stats** stats) {
+  return create(stats, [&]() -> const omni_stats* {
+    OMNI_NEED(session);
+    const Stats now = session->session->stats();
+    const auto seconds = [&](Stage stage) { return now.stages[static_cast<int>(stage)]; };
+    session->stats_view = {.vision = seconds(Stage::kVision),
+                           .audio = seconds(Stage::kAudio),
+                           .prefill = seconds(Stage::kPrefill),
+                           .decode = seconds(Stage::kDecode),
+                           .tts = seconds(Stage::kTts),
+                           .flow = seconds(Stage::kFlow),
+                           .vocoder = seconds(Stage::kVocoder),
+                           .total = now.total,
+                           .first_text = now.first_text.value_or(-1),
+                           .first_audio = now.first_audio.value_or(-1),
+                           .speech_seconds = now.speech_seconds,
+                           .context_length = std::ssize(session->session->rows())};
+    return &session->stats_view;
+  });
+}
+
+omni_status omni_session_transcript(omni_session* session, size_t index,
+                                    const omni_utterance** line) {
+  return create(line, [&]() -> const omni_utterance* {
+    OMNI_NEED(session);
+    const std::vector<Utterance> lines = session->session->transcript();
+    if (index >= lines.size()) return nullptr;
+    session->line_text = lines[index].text;
+    session->line_view = {static_cast<int32_t>(lines[index].role), session->line_text.c_str(),
+                          lines[index].start, lines[index].end};
+    return &session->line_view;
+  });
+}
+
+void omni_session_interrupt(omni_session* session) {
+  if (session) session->session->interrupt();
+}
+
+omni_status omni_session_remember(omni_session* session, const char* note) {
+  return with(session, [&](Session& self) {
+    OMNI_NEED(note);
+    self.remember(note);
+  });
+}
+
+omni_status omni_session_reset(omni_session* session, int32_t mode) {
+  return with(session, [&](Session& self) {
+    self.set_mode(mode == OMNI_DEFAULT ? self.mode() : to_enum(mode, Mode::kDuplex, "the mode"));
+  });
+}
+
+omni_status omni_session_snapshot(omni_session* session) {
+  return with(session, [&](Session& self) { session->snapshot = self.snapshot(); });
+}
+
+omni_status omni_session_restore(omni_session* session) {
+  return with(session, [&](Session& self) {
+    OMNI_CHECK(session->snapshot, "there is no snapshot; call omni_session_snapshot first");
+    self.restore(*session->snapshot);
+  });
+}
+
+omni_status omni_session_save(omni_session* session, const char* path) {
+  return with(session, [&](Session& self) {
+    OMNI_NEED(path);
+    self.save(path);
+  });
+}
