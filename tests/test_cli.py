@@ -1,9 +1,11 @@
 """The command line."""
 
 import json
+import os
 import subprocess
 import sys
 import wave
+from argparse import Namespace
 
 import kit
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from probing import golden_voice
 
 import omni_cpp as omni
-from omni_cpp.cli import main
+from omni_cpp.cli import common, main
 
 CLIP = kit.MEDIA / "clip.mp4"
 
@@ -81,6 +83,46 @@ def test_duplex_writes_sound_on_the_inputs_time_line(run, tmp_path, source):
     assert f"[0:0{said['second']}] {said['text']}\n" in run("duplex", *arguments)
 
 
+def test_duplex_waits_for_an_answer_only_if_told_to(tiny_folder, capsys, monkeypatch):
+    def call(*arguments):
+        command = ["duplex", "-m", tiny_folder, kit.MEDIA / "question.wav", "--json", *arguments]
+        assert main([*map(str, command), "--device", "cpu"]) == 0
+        output, errors = capsys.readouterr()
+        return len(json.loads(output)["units"]), errors
+
+    seconds, notice = call()
+    assert "before the model spoke; give it time with --tail" in notice
+    turn = [[omni.Listen()]] * (seconds + 1) + [[omni.Text("Hi", [])], [omni.TurnEnd("end")]]
+    monkeypatch.setattr(omni.Session, "generate", lambda _: next(script))
+    script = iter(turn)
+    assert call("--tail", 20) == (seconds + 3, "")
+    script = iter(turn)
+    assert "in the middle of its turn" in call("--tail", 2)[1]
+
+
+def test_speech_does_not_replace_the_weights(tiny_folder):
+    tower = next(tiny_folder.glob("audio/*.gguf"))
+    with pytest.raises(omni.Error, match="also an input"):
+        common.check_output(str(tower), *common.inputs(Namespace(model=str(tiny_folder))))
+
+
+@pytest.mark.parametrize("reader", ["a full disk", "a closed pipe"])
+def test_speech_is_saved_whatever_becomes_of_stdout(tiny_folder, tmp_path, reader):
+    command = [sys.executable, "-m", "omni_cpp", "chat", "-m", tiny_folder, "Hi", "--json"]
+    command += ["--speak", tmp_path / "a.wav", "--max-tokens", "2", "--seed", "0"]
+    if reader == "a full disk":
+        output = os.open("/dev/full", os.O_WRONLY)
+    else:
+        gone, output = os.pipe()
+        os.close(gone)
+    result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, text=True)
+    os.close(output)
+    assert result.returncode == (1 if reader == "a full disk" else 141)
+    assert "Error" not in result.stderr
+    assert ("No space left" in result.stderr) == (reader == "a full disk")
+    assert len(read_wav(tmp_path / "a.wav"))
+
+
 def test_convert(checkpoint_of, tmp_path, capsys):
     assert main(["convert", str(checkpoint_of("tiny")), str(tmp_path), "--quant", "Q5_K_M"]) == 0
     captured = capsys.readouterr()
@@ -120,7 +162,10 @@ def test_bench_profile(run, tmp_path):
         (["chat", "Hi", "-m", "/no/model"], "/no/model"),
         (["chat", "--image", "missing.png"], "missing.png"),
         (["chat", "Hi", "--speak", "/no/folder/out.wav"], "cannot write"),
-        (["chat", "Hi", "--voice", CLIP], "clip.mp4"),
+        (["chat", "Hi", "--voice", __file__], "test_cli.py"),
+        (["chat", "Hi", "--voice", CLIP], "omni-cpp voice"),
+        (["chat", "Hi", "--speak", "a" * 300], "too long"),
+        (["chat", "Hi", "--voice", __file__, "--speak", __file__], "also an input"),
         (["duplex", CLIP, "--speak", CLIP], "also an input"),
         (["duplex", __file__], "test_cli.py"),
         (["convert", "/no/checkpoint", "out"], "/no/checkpoint"),

@@ -22,7 +22,7 @@ def fetch(repository: str, select: Callable[[Collection[str]], list[str]]) -> Pa
     try:
         info = hub.model_info(repository, files_metadata=True, timeout=30)
     except Exception as error:  # the client's own exceptions differ from version to version
-        if earlier := _cached(repository):
+        if earlier := cached(repository):
             return earlier
         raise _failure(repository, error) from None
 
@@ -54,7 +54,7 @@ def _root(repository: str) -> Path:
     return _cache() / f"models--{repository.replace('/', '--')}"
 
 
-def _cached(repository: str) -> Path | None:
+def cached(repository: str) -> Path | None:
     root = _root(repository)
     if not (root / "refs/main").is_file():
         return None

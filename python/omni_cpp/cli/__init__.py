@@ -28,7 +28,12 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _discard_output() -> None:
+    """So that the flush at exit does not fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="omni-cpp", description="Run MiniCPM-o 4.5: it sees, hears and speaks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -36,14 +41,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    return parser
 
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
     logging.basicConfig(format="omni-cpp: %(message)s")
     logging.getLogger("omni_cpp").setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the terminal may lack the model's characters
     try:
         options.run(options)
+        sys.stdout.flush()
     except Error as error:
         print("omni-cpp:", *str(error).splitlines(), file=sys.stderr)
         return 1
@@ -54,6 +63,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("omni-cpp: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        _discard_output()
         return 141
+    except OSError as error:
+        where = error.filename or "input or output failed"
+        print(f"omni-cpp: {where}: {error.strerror or error}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        return 1
     return 0

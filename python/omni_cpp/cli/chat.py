@@ -43,8 +43,7 @@ def run(options: Namespace) -> None:
     parts += [prompt] if prompt else []
     if not parts and prompt is not None:
         raise Error("the prompt is empty; give some text, or --image, --audio or --video")
-    texts = [path for path in (options.prompt_file, options.system_file) if path]
-    common.check_output(options.speak, *texts, *(path for _, path in options.media))
+    common.check_output(options.speak, *common.inputs(options), *(p for _, p in options.media))
     speak = options.speak is not None
     settings: dict[str, Any] = {
         "system": common.system(options),
@@ -74,9 +73,11 @@ def run(options: Namespace) -> None:
         on_event=None if options.json else common.show_words,
         **settings,
     )
-    _finish(options, reply)
-    if speak:
-        reply.save(options.speak)
+    try:
+        if speak:  # first, since whoever reads stdout may have gone
+            reply.save(options.speak)
+    finally:
+        _finish(options, reply)
 
 
 def _finish(options: Namespace, reply: Reply) -> None:
@@ -87,7 +88,9 @@ def _finish(options: Namespace, reply: Reply) -> None:
     else:
         print(flush=True)
     if reply.reason == "limit":
-        common.tell("omni-cpp: the reply stopped at a limit; see --max-tokens and --context")
+        speech = ", or else its speech ran on without ending; try another --seed"
+        notice = "omni-cpp: the reply stopped at the limit of --max-tokens or --context"
+        common.tell(notice + speech if options.speak else notice)
 
 
 def _tagged(kind: str, path: str) -> tuple[str, str]:

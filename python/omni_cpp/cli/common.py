@@ -7,24 +7,38 @@ import os
 import re
 import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from omni_cpp import Audio, Error, Event, Image, Model, Reasoning, Sampling, Text, Video, Voice
+from omni_cpp import (
+    Audio,
+    Error,
+    Event,
+    Image,
+    MediaError,
+    Model,
+    ModelError,
+    Reasoning,
+    Sampling,
+    Text,
+    Video,
+    Voice,
+)
 from omni_cpp.sources import OFFICIAL
 
 MAX_PROMPT_CHARACTERS = 1 << 24
 
 
-def add_model_flags(parser: ArgumentParser, default: str = OFFICIAL) -> None:
+def add_model_flags(parser: ArgumentParser, default: str | None = OFFICIAL) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
         "-m",
         "--model",
         default=default,
         help="a GGUF folder or decoder, a checkpoint, a Hub repository, synthetic:tiny or "
-        "synthetic:full (default: %(default)s)",
+        f"synthetic:full (default: {default or 'none'})",
     )
     group.add_argument("--quant", help="which of several decoders (default: Q4_K_M)")
     group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
@@ -64,7 +78,8 @@ def load_options(options: Namespace) -> dict[str, Any]:
 
 
 def load_model(options: Namespace, **parts: bool) -> Model:
-    return Model.load(options.model, **(load_options(options) | parts))
+    settings: dict[str, Any] = load_options(options) | parts
+    return Model.load(options.model, **settings)
 
 
 def sampling(options: Namespace) -> Sampling:
@@ -72,7 +87,14 @@ def sampling(options: Namespace) -> Sampling:
 
 
 def voice(options: Namespace) -> Voice | None:
-    return Voice.load(options.voice) if options.voice else None
+    try:
+        return Voice.load(options.voice) if options.voice else None
+    except ModelError as error:
+        with suppress(MediaError):
+            if Video(options.voice).has_sound:
+                cure = "make a voice of it first, with `omni-cpp voice RECORDING VOICE.gguf`"
+                raise ModelError(f"{options.voice}: it is a recording; {cure}") from None
+        raise error
 
 
 def system(options: Namespace) -> str | None:
@@ -101,14 +123,31 @@ def read_media(kind: str, path: str, options: Namespace) -> Image | Audio | Vide
     return Image(path) if kind == "image" else Audio(path)
 
 
+def inputs(options: Namespace) -> list[str]:
+    """The files that the shared flags name, with the weights in a model's folder."""
+    names = ("voice", "system_file", "prompt_file", "model")
+    paths = [path for name in names if (path := getattr(options, name, None))]
+    if os.path.exists(model := os.path.expanduser(options.model)):
+        folder = Path(model if os.path.isdir(model) else os.path.dirname(model))
+        patterns = ("*.gguf", "*/*.gguf", "*.safetensors", "assets/*.wav")
+        paths += [str(file) for pattern in patterns for file in folder.glob(pattern)]
+    return paths
+
+
 def check_output(path: str | None, *inputs: str) -> None:
     """Refuses now what would otherwise fail, or destroy an input, after all the work."""
     if path is None:
         return
-    target = Path(path)
-    if target.is_dir() or not os.access(target if target.exists() else target.parent, os.W_OK):
+    try:
+        os.stat(path)
+        exists = True
+    except FileNotFoundError:
+        exists = False
+    except OSError as error:
+        raise Error(f"{path}: cannot write there ({error.strerror}); try another path") from None
+    if os.path.isdir(path or ".") or not os.access(path if exists else Path(path).parent, os.W_OK):
         raise Error(f"{path}: cannot write there; choose a file in a folder that exists")
-    if target.exists() and any(os.path.exists(each) and target.samefile(each) for each in inputs):
+    if exists and any(os.path.exists(each) and os.path.samefile(path, each) for each in inputs):
         raise Error(f"{path}: it is also an input; choose another file for the output")
 
 

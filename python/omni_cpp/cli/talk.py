@@ -49,7 +49,7 @@ def run(options: Namespace) -> None:
     if options.list_devices:
         _list_devices(options)
         return
-    common.check_output(options.record)
+    common.check_output(options.record, *common.inputs(options))
     call = Call(  # before the model, so that a missing device is reported before a download
         options.mode,
         microphone=options.microphone,
