@@ -97,7 +97,8 @@ def _check_room(folder: Path, data_bytes: int) -> None:
         )
 
 
-def _write_file(path: Path, plan: Plan, pool: Executor, advance: Callable[[int], object]) -> None:
+def write_header(path: Path, plan: Plan) -> GGUFWriter:
+    """Writes all that precedes the tensors' data."""
     header = GGUFWriter(path, arch="")  # an architecture, if the file has one, is among its keys
     for key, value in plan.keys.items():
         header.add_key_value(key, value, _KEY_TYPES[type(value)])
@@ -111,7 +112,11 @@ def _write_file(path: Path, plan: Plan, pool: Executor, advance: Callable[[int],
         header.write_ti_data_to_file()
     finally:
         header.close()
+    return header
 
+
+def _write_file(path: Path, plan: Plan, pool: Executor, advance: Callable[[int], object]) -> None:
+    header = write_header(path, plan)
     # GGUFWriter takes only whole tensors, so the data is appended here.
     with path.open("ab") as file:
         header.write_padding(file, file.tell())

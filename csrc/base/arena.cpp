@@ -10,13 +10,13 @@ std::byte* Arena::bytes(size_t count) {
   while (at.chunk < chunks_.size() && at.offset + count > chunks_[at.chunk].size) {
     at = {at.chunk + 1, 0};
   }
-  if (at.chunk == chunks_.size()) {
-    const size_t size = std::max(count, chunk_bytes_);
-    chunks_.push_back({allocator_->allocate(size), size});
-  }
-  mark_ = {at.chunk, at.offset + count};
+  if (at.chunk == chunks_.size()) reserve(std::max(count, chunk_bytes_));
+  mark_ = {at.chunk, at.offset + count, mark_.total + count};
+  peak_bytes_ = std::max(peak_bytes_, mark_.total);
   return chunks_[at.chunk].memory.get() + at.offset;
 }
+
+void Arena::reserve(size_t bytes) { chunks_.push_back({allocator_->allocate(bytes), bytes}); }
 
 size_t Arena::reserved_bytes() const {
   size_t total = 0;

@@ -26,6 +26,7 @@ class Arena {
   struct Mark {
     size_t chunk = 0;
     size_t offset = 0;
+    size_t total = 0;  // handed out before it
   };
 
   // Grows by at least `chunk_bytes` at a time, and never moves or frees what it has handed out.
@@ -47,6 +48,10 @@ class Arena {
   Mark mark() const { return mark_; }
   void rewind(Mark mark) { mark_ = mark; }
   size_t reserved_bytes() const;
+  // The most that was ever handed out at once. After `reserve` of that, the same calls fit.
+  size_t peak_bytes() const { return peak_bytes_; }
+  // Adds a chunk of exactly this size now.
+  void reserve(size_t bytes);
 
  private:
   struct Chunk {
@@ -58,6 +63,7 @@ class Arena {
   size_t chunk_bytes_;
   std::vector<Chunk> chunks_;
   Mark mark_;
+  size_t peak_bytes_ = 0;
 };
 
 }  // namespace omni

@@ -47,6 +47,7 @@ PYBIND11_MODULE(_native, module) {
   bind_media(module.def_submodule("media"));
   bind_text(module.def_submodule("text"));
   bind_runtime(module.def_submodule("runtime"));
+  bind_gpu(module.def_submodule("gpu"));
   bind_probe(module.def_submodule("probe"));
 }
 

@@ -18,9 +18,9 @@ namespace {
 using Floats = Array<float>;
 using Observer = std::function<std::optional<Floats>(std::string_view, Floats)>;
 
-Floats compute(const Model& model, FunctionRef<Tensor(Stream&)> network) {
+Floats compute(const Model& model, Stage stage, FunctionRef<Tensor(Stream&)> network) {
   Floats result;
-  model.with_stream([&](Stream& s) {
+  model.with_stream(stage, [&](Stream& s) {
     const Tensor y = network(s);
     result = to_array(s.download(y), y.columns);
   });
@@ -30,7 +30,7 @@ Floats compute(const Model& model, FunctionRef<Tensor(Stream&)> network) {
 // `observer` sees each tap among `names`, and may return dense values to put in its place.
 void observe(const Model& model, const std::set<std::string, std::less<>>& names,
              const Observer& observer) {
-  model.with_stream([&](Stream& s) {
+  const auto attach = [&](Stream& s) {
     s.observer = nullptr;
     if (names.empty()) return;
     s.observer = [&s, names, observer](std::string_view name, Tensor x) {
@@ -39,16 +39,19 @@ void observe(const Model& model, const std::set<std::string, std::less<>>& names
       const std::optional<Floats> other = observer(name, to_array(s.download(x), x.columns));
       if (other) nn::copy(s, x, s.upload_rows(to_span(*other), x.columns));
     };
-  });
+  };
+  for (size_t stage = 0; stage < kStageNames.size(); ++stage) {
+    model.with_stream(static_cast<Stage>(stage), attach);
+  }
 }
 
 // [layers, keys or values, heads, capacity, head_size]
-py::array read_cache(const Model& model, const nn::KvCache& cache) {
+py::array read_cache(const Model& model, Stage stage, const nn::KvCache& cache) {
   const CacheLayout& layout = cache.layout;
   py::array values(py::dtype(layout.dtype == DType::kF32 ? "float32" : "float16"),
                    std::vector{layout.layers, 2, layout.heads, cache.capacity, layout.head_size});
   model.with_stream(
-      [&](Stream& s) { s.read(values.mutable_data(), cache.data, cache.bytes().size()); });
+      stage, [&](Stream& s) { s.read(values.mutable_data(), cache.data, cache.bytes().size()); });
   return values;
 }
 
@@ -71,7 +74,7 @@ struct DecoderProbe {
 struct HearingProbe {
   HearingProbe(const Model& model, int extra_frames)
       : model(model),
-        arena(model.backend()),
+        arena(model.backend(Stage::kAudio)),
         hearing{Hearing::make_cache(model, arena), MelStream(extra_frames)} {}
 
   const Model& model;
@@ -107,13 +110,13 @@ void bind_perception(py::module_& module) {
              [](const Model& model, const Floats& patches, int rows, int columns) {
                OMNI_CHECK(patches.ndim() == 2 && patches.shape(0) == rows * columns,
                           "the patches do not fill the grid");
-               return compute(model, [&](Stream& s) {
+               return compute(model, Stage::kVision, [&](Stream& s) {
                  return model.vision().encode(s, s.upload_rows(to_span(patches), patches.shape(1)),
                                               {columns, rows});
                });
              });
   module.def("encode_features", [](const Model& model, const Floats& mel, bool chunk_mask) {
-    return compute(model, [&](Stream& s) {
+    return compute(model, Stage::kAudio, [&](Stream& s) {
       return model.audio().encode_piece(s, to_vector(mel), mel.shape(0), chunk_mask);
     });
   });
@@ -153,10 +156,11 @@ void bind_perception(py::module_& module) {
            })
       .def("clear", [](DecoderProbe& self) { self.context.truncate(0); })
       .def("rows", [](const DecoderProbe& self) { return self.context.keys(); })
-      .def("cache",
-           [](const DecoderProbe& self) { return read_cache(self.model, self.context.cache()); });
+      .def("cache", [](const DecoderProbe& self) {
+        return read_cache(self.model, Stage::kDecode, self.context.cache());
+      });
   module.def("logits", [](const Model& model, const Floats& hidden) {
-    return compute(model, [&](Stream& s) {
+    return compute(model, Stage::kDecode, [&](Stream& s) {
       return model.decoder().logits(s, s.upload_rows(to_span(hidden), hidden.shape(1)));
     });
   });
@@ -188,7 +192,7 @@ void bind_samplers(py::module_& module) {
     for (const Token token : history)
       draws.history[draws.history_length++ % SpeechDraws::kHistory] = token;
     SpeechDraws after;
-    model.with_stream([&](Stream& s) {
+    model.with_stream(Stage::kTts, [&](Stream& s) {
       SpeechDraws* state = s.upload(std::vector{draws}).data();
       s.run(op::SampleSpeech{s.upload_rows(logits, logits.size()), state,
                              s.upload(std::vector<CacheRow>(1)).data()});
@@ -215,7 +219,7 @@ void bind_speech(py::module_& module) {
     model.flow();
     Vocoder::State state;
     std::vector<float> samples;
-    model.with_stream([&](Stream& s) {
+    model.with_stream(Stage::kVocoder, [&](Stream& s) {
       samples = model.networks().vocoder->window(s, state, to_span(mel), true, seed);
     });
     return to_array(samples);
@@ -223,8 +227,8 @@ void bind_speech(py::module_& module) {
   // inputs: [frames * 2, 320], the branches interleaved.
   module.def("dit_velocity", [](const Model& model, const Floats& inputs, float time) {
     const Dit& dit = model.flow().estimator();
-    Arena arena(model.backend());
-    return compute(model, [&](Stream& s) {
+    Arena arena(model.backend(Stage::kFlow));
+    return compute(model, Stage::kFlow, [&](Stream& s) {
       const int frames = inputs.shape(0) / Dit::kBranches;
       const Dit::State state = dit.make_state(arena, 1, frames, false);
       const Tensor modulations = dit.modulations(s, arena, {&time, 1});
@@ -237,11 +241,13 @@ void bind_speech(py::module_& module) {
     const auto voice = model.prepare(prompt, steps);
     const auto& [low, high] = voice->start.encoder.stacks;
     const Dit::State& dit = voice->start.estimator;
-    const auto read = [&](Tensor x) { return compute(model, [=](Stream&) { return x; }); };
-    return py::make_tuple(read_cache(model, low.cache), read(low.tail),
-                          read_cache(model, high.cache), read(high.tail),
-                          read_cache(model, dit.caches[0]), read_cache(model, dit.caches[1]),
-                          read(dit.tails));
+    const auto read = [&](Tensor x) {
+      return compute(model, Stage::kFlow, [=](Stream&) { return x; });
+    };
+    return py::make_tuple(read_cache(model, Stage::kFlow, low.cache), read(low.tail),
+                          read_cache(model, Stage::kFlow, high.cache), read(high.tail),
+                          read_cache(model, Stage::kFlow, dit.caches[0]),
+                          read_cache(model, Stage::kFlow, dit.caches[1]), read(dit.tails));
   });
 }
 

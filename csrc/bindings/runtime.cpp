@@ -131,12 +131,14 @@ void bind_model(py::module_& module) {
         const StoredTensor* tensor = self.find(name);
         return tensor ? to_array(tensor->values()).reshape(tensor->shape) : Array<float>(0);
       });
-  py::class_<Backend, std::shared_ptr<Backend>>(module, "Device")
-      .def(py::init([](std::string_view name, bool exact, int threads) -> std::shared_ptr<Backend> {
+  py::class_<Device, std::shared_ptr<Device>>(module, "Device")
+      .def(py::init([](std::string_view name, bool exact, int threads) {
+        py::gil_scoped_release others_run;
         return open_device(name, exact ? Precision::kExact : Precision::kFast, threads);
-      }));
+      }))
+      .def_property_readonly("notice", &Device::notice);
   py::class_<Model, std::shared_ptr<Model>>(module, "Model")
-      .def(py::init([](std::shared_ptr<Backend> backend, const std::string& folder,
+      .def(py::init([](std::shared_ptr<Device> backend, const std::string& folder,
                        const std::string& decoder, bool vision, bool audio, bool speech,
                        bool eight_bit_cache) {
         return released([&](const StopRequest& stop) {
@@ -147,7 +149,8 @@ void bind_model(py::module_& module) {
       .def_property_readonly("has_speech",
                              [](const Model& self) { return bool(self.networks().tts); })
       .def_property_readonly("device",
-                             [](const Model& self) { return self.backend().description(); })
+                             [](const Model& self) { return self.device().description(); })
+      .def_property_readonly("notice", &Model::notice)
       .def_property_readonly("has_audio",
                              [](const Model& self) { return bool(self.networks().audio); })
       .def_property_readonly("has_prompt_cache", &Model::has_prompt_cache)

@@ -82,9 +82,12 @@ Tensor AudioEncoder::stem(Stream& s, Tensor mel) const {
 
 Tensor AudioEncoder::encode(Stream& s, Tensor x, const CacheLayout& layout,
                             const std::vector<CacheRow>& rows) const {
-  s.run(op::Combine{x, x, positions_.slice_rows(rows[0].index, x.rows)});
-  s.tap("audio.stem", x);
   const CacheRow* table = s.upload(rows).data();
+  // Gathered rather than sliced, so that each second of a stream is the same step.
+  std::vector<int32_t> indices;
+  for (const CacheRow& row : rows) indices.push_back(row.index);
+  nn::add_gathered(s, x, positions_, indices);
+  s.tap("audio.stem", x);
   for (int index = 0; index < layout_.layers; ++index) {
     layers_[index].forward(s, x, {layout, index % layout.layers, table});
     if (index == 0) s.tap("audio.layer0", x);

@@ -186,13 +186,15 @@ Tensor Flow::solve(Stream& s, const Voice& voice, const State& state, Tensor mu,
   const Tensor x = s.upload_rows(noise, bins);
   const CacheRow* rows = s.upload(state.estimator.rows(state.order.size(), frames)).data();
   for (int step = 0; step < voice.steps(); ++step) {
-    ScratchScope scope(s);
-    for (const int branch : {0, 1}) nn::copy(s, field(branch, kX), x);
-    const Tensor both =
-        estimator_.velocity(s, input, voice.modulations, step, state.estimator, rows);
-    const Tensor guided = both.every(Dit::kBranches, 0);
-    s.run(op::Combine{guided, guided, both.every(Dit::kBranches, 1), 1 + guidance_, -guidance_});
-    s.run(op::Combine{x, x, guided, 1, voice.times[step + 1] - voice.times[step]});
+    s.replay([&] {
+      ScratchScope scope(s);
+      for (const int branch : {0, 1}) nn::copy(s, field(branch, kX), x);
+      const Tensor both =
+          estimator_.velocity(s, input, voice.modulations, step, state.estimator, rows);
+      const Tensor guided = both.every(Dit::kBranches, 0);
+      s.run(op::Combine{guided, guided, both.every(Dit::kBranches, 1), 1 + guidance_, -guidance_});
+      s.run(op::Combine{x, x, guided, 1, voice.times[step + 1] - voice.times[step]});
+    });
   }
   return x;
 }

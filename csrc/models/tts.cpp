@@ -91,10 +91,9 @@ void SpeechDecoder::feed(Stream& s, State& state, Tensor rows) const {
   progress.has_unfed = false;
 }
 
-std::vector<int32_t> SpeechDecoder::draw(Stream& s, State& state, int count) const {
+void SpeechDecoder::start(Stream& s, State& state, int count) const {
   Progress& progress = state.progress;
   SpeechDraws& draws = progress.draws;
-  const int first_draw = draws.draw;
   draws.count = 0;
   // The sampler moves the row on after each draw, so the host need not wait for any token.
   CacheRow row = state.cache.causal_rows(progress.length - progress.has_logits, count + 1)[0];
@@ -103,19 +102,25 @@ std::vector<int32_t> SpeechDecoder::draw(Stream& s, State& state, int count) con
   s.write(state.row, &row, sizeof row);
 
   for (int issued = 0; issued < count && !draws.ended;) {
-    if (issued > 0 || !progress.has_logits) {
-      ScratchScope scope(s);
-      const Tensor x = s.scratch(1, codes_.columns);
-      s.run(op::Gather{x, codes_, &state.draws->next});
-      step(s, state, x, state.row);
-    }
-    s.tap("tts.logits", state.logits);
-    s.run(op::SampleSpeech{state.logits, state.draws, state.row});
-    if (++issued % s.steps_ahead() == 0 || issued == count)
-      s.read(&draws, state.draws, sizeof draws);
+    s.replay([&] {
+      if (issued > 0 || !progress.has_logits) {
+        ScratchScope scope(s);
+        const Tensor x = s.scratch(1, codes_.columns);
+        s.run(op::Gather{x, codes_, &state.draws->next});
+        step(s, state, x, state.row);
+      }
+      s.tap("tts.logits", state.logits);
+      s.run(op::SampleSpeech{state.logits, state.draws, state.row});
+    });
+    if (++issued % s.steps_ahead() == 0) s.read(&draws, state.draws, sizeof draws);
   }
+}
 
-  const int fed = draws.draw - first_draw - progress.has_logits;
+std::vector<int32_t> SpeechDecoder::collect(Stream& s, State& state) const {
+  Progress& progress = state.progress;
+  SpeechDraws& draws = progress.draws;
+  s.read(&draws, state.draws, sizeof draws);
+  const int fed = draws.count + draws.ended - progress.has_logits;
   progress.length += fed;
   progress.position += fed;
   progress.has_logits = false;

@@ -52,9 +52,11 @@ class SpeechDecoder {
 
   // Feeds any unfed token and then `rows`, and makes the logits of the next draw.
   void feed(Stream& s, State& state, Tensor rows) const;
-  // Up to `count` tokens, at most SpeechDraws::kBurst; fewer if the end token comes.
-  std::vector<int32_t> draw(Stream& s, State& state, int count) const;
-  // The same for several turns, whose steps share each pass. The tokens are left in their `draws`.
+  // Issues the draws of up to `count` tokens, at most SpeechDraws::kBurst.
+  void start(Stream& s, State& state, int count) const;
+  // Waits for them. There are fewer if the end token came.
+  std::vector<int32_t> collect(Stream& s, State& state) const;
+  // Both, for several turns, whose steps share each pass. The tokens are left in their `draws`.
   void draw_together(Stream& s, std::span<State* const> states, std::span<const int> counts) const;
 
  private:

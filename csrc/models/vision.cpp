@@ -114,6 +114,7 @@ Tensor VisionEncoder::tower(Stream& s, Tensor patches, Size grid) const {
                    }));
   s.tap("vision.patches", x);
 
+  ScratchScope scope(s);
   const nn::KvCache cache(s.scratch(), tower_layout_, x.rows);  // each layer's in turn
   const nn::AttentionPlace place = {cache.layout, 0, s.upload(cache.block_rows(0, x.rows)).data()};
   for (const nn::EncoderLayer& layer : layers_) {
@@ -125,11 +126,12 @@ Tensor VisionEncoder::tower(Stream& s, Tensor patches, Size grid) const {
   return x;
 }
 
-Tensor VisionEncoder::resample(Stream& s, Tensor x, Size grid) const {
+void VisionEncoder::remember(Stream& s, Tensor x, Size grid, Tensor keys, Tensor values) const {
+  ScratchScope scope(s);
   const Tensor memory = widen_(s, x);
   s.run(op::Normalize{memory, memory, widen_norm_});
   s.tap("vision.kv", memory);
-  const Tensor values = values_(s, memory);
+  values_(s, memory, {.y = values});
 
   // Only the keys learn the positions: the column's in the first half, the row's in the second.
   const int half = memory.columns / 2, longest = std::max(grid.width, grid.height);
@@ -139,14 +141,16 @@ Tensor VisionEncoder::resample(Stream& s, Tensor x, Size grid) const {
                    for_each_patch(grid, [](int, int column) { return column; }));
   nn::add_gathered(s, memory.slice_columns(half, half), table,
                    for_each_patch(grid, [](int row, int) { return row; }));
+  keys_(s, memory, {.y = keys});
+}
 
+Tensor VisionEncoder::resample(Stream& s, Tensor x, Size grid) const {
+  const Tensor keys = s.scratch(x.rows, output_width()), values = s.scratch(x.rows, output_width());
+  remember(s, x, grid, keys, values);
   const nn::KvCache cache(s.scratch(), resampler_layout_, x.rows);
   const std::vector<CacheRow> rows = cache.block_rows(0, x.rows);
-  s.run(op::Append{.k = keys_(s, memory),
-                   .v = values,
-                   .layout = cache.layout,
-                   .layer = 0,
-                   .rows = s.upload(rows).data()});
+  s.run(op::Append{
+      .k = keys, .v = values, .layout = cache.layout, .layer = 0, .rows = s.upload(rows).data()});
   const Tensor mixed = s.scratch(queries_.rows, queries_.columns);
   s.run(op::Attend{mixed, queries_, cache.layout, 0,
                    s.upload(std::vector(queries_.rows, rows[0])).data()});

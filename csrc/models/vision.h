@@ -22,6 +22,8 @@ class VisionEncoder {
   void load_tower(const nn::Weights& weights);
   void load_resampler(const nn::Weights& weights);
   Tensor tower(Stream& s, Tensor patches, Size grid) const;
+  // Fills the resampler's `keys` and `values`.
+  void remember(Stream& s, Tensor x, Size grid, Tensor keys, Tensor values) const;
   Tensor resample(Stream& s, Tensor x, Size grid) const;
 
   SliceRule rule_;

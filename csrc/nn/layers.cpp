@@ -66,9 +66,12 @@ Tensor self_attention(Stream& s, Tensor qkv, const AttentionPlace& place, op::Ap
 
 void EncoderLayer::forward(Stream& s, Tensor x, const AttentionPlace& place,
                            const op::Relative& relative) const {
+  {
+    ScratchScope scope(s);
+    const Tensor projected = qkv(s, normalize(s, x, attention_norm));
+    attention_out.add_to(s, x, self_attention(s, projected, place, {}, relative));
+  }
   ScratchScope scope(s);
-  const Tensor projected = qkv(s, normalize(s, x, attention_norm));
-  attention_out.add_to(s, x, self_attention(s, projected, place, {}, relative));
   down.add_to(s, x, up(s, normalize(s, x, mlp_norm), {.after = activation}));
 }
 

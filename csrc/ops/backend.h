@@ -76,6 +76,9 @@ class Stream {
   virtual void read(void* host, const void* device, size_t bytes) = 0;
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void synchronize() {}
+  // Calls `step`. A GPU sends the ops between two transfers as one graph, if it has seen exactly
+  // those before. If `step` throws, its latest ops may never run.
+  virtual void replay(FunctionRef<void()> step) { step(); }
   // How many dependent steps are worth issuing before a `read` asks whether they were needed.
   virtual int steps_ahead() const { return 1; }
 

@@ -1,11 +1,55 @@
-// Chooses the backend.
+// Chooses the backend of each stage.
 #pragma once
 
 #include "ops/backend.h"
+#include "session/types.h"
 
 namespace omni {
 
-// `device` is "auto", "cpu", "cuda" or "cuda:N". With 0 threads, the CPU takes all that it may.
-std::unique_ptr<Backend> open_device(std::string_view device, Precision precision, int threads);
+namespace cuda {
+class Gpu;
+}
+
+class Device {
+ public:
+  // `name` is "auto", "cpu", "cuda", "cuda:N" or "cuda-emulator", and then any parts that stay on
+  // the CPU, as in "cuda,vision=cpu". With 0 threads, the CPU takes all that it may.
+  Device(std::string_view name, Precision precision, int threads);
+
+  // These run nothing and need no driver, but count the card's memory that calls would take.
+  static std::shared_ptr<Device> stand_in(std::string_view name, Precision precision);
+  std::shared_ptr<Device> stand_in() const;
+
+  Backend& backend(Stage stage) const;
+  bool is_on_gpu(Stage stage) const { return gpu_ && !on_cpu_[static_cast<int>(stage)]; }
+  // Null unless some stage is on one.
+  const cuda::Gpu* gpu() const { return gpu_.get(); }
+  bool is_stand_in() const;
+  Precision precision() const { return precision_; }
+
+  // Such as "cuda:0 (NVIDIA H100), with vision on cpu (avx2, 4 threads)".
+  std::string description() const;
+  // What "auto" chose and why, for the user. Empty where the machine has no NVIDIA driver.
+  const std::string& notice() const { return notice_; }
+
+ private:
+  explicit Device(Precision precision) : precision_(precision) {}
+
+  // Returns the name before the placements.
+  std::string_view place_parts(std::string_view name);
+  void open_gpu(std::string_view name, int threads);
+  void become_stand_in(int multiprocessors);
+
+  Precision precision_;
+  std::shared_ptr<cuda::Gpu> gpu_;
+  std::shared_ptr<Backend> cpu_;
+  std::array<bool, kStageNames.size()> on_cpu_ = {};
+  std::string placed_parts_, notice_;
+};
+
+inline std::shared_ptr<Device> open_device(std::string_view name, Precision precision,
+                                           int threads) {
+  return std::make_shared<Device>(name, precision, threads);
+}
 
 }  // namespace omni

@@ -26,7 +26,7 @@ class Duplex final : public Conversation {
         window_(shared.options.window),
         high_(window_.high.value_or(kDefaultHigh)),
         low_(window_.low.value_or(std::min(kDefaultLow, high_))),
-        arena_(model_.backend()),
+        arena_(model_.backend(Stage::kAudio)),
         hearing_{Hearing::make_cache(model_, arena_), MelStream(2)} {
     const SessionOptions& options = shared.options;
     Prompt prompt(model_, {});

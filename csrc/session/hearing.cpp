@@ -5,8 +5,8 @@ namespace omni {
 nn::KvCache Hearing::make_cache(const Model& model, Arena& arena) {
   const AudioEncoder* encoder = model.networks().audio.get();
   if (!encoder) return {};
-  model.require_memory(encoder->cache_layout().bytes(encoder->max_rows()), "hearing a live stream",
-                       "close other sessions");
+  model.require_memory(Stage::kAudio, encoder->cache_layout().bytes(encoder->max_rows()),
+                       "hearing a live stream", "close other sessions");
   return {arena, encoder->cache_layout(), encoder->max_rows()};
 }
 

@@ -3,7 +3,7 @@
 
 #include "base/digest.h"
 #include "models/defaults.h"
-#include "session/model.h"
+#include "session/memory_plan.h"
 
 namespace omni {
 namespace {
@@ -77,10 +77,36 @@ void Model::read_vocabulary(const GgufFile& file) {
     file.reject("it has ", tokenizer_->size(), " tokens but ", rows, " embeddings");
 }
 
-Model::Model(std::shared_ptr<Backend> backend, const ModelOptions& options, const StopRequest& stop)
-    : backend_(std::move(backend)),
-      weights_(*backend_, 64 << 20),
-      stream_(backend_->open_stream()) {
+void Model::open_lanes() {
+  std::map<std::pair<Backend*, bool>, int> known;
+  for (size_t index = 0; index < lane_of_.size(); ++index) {
+    const auto stage = static_cast<Stage>(index);
+    const bool is_apart =
+        device_->is_on_gpu(stage) && (stage == Stage::kFlow || stage == Stage::kVocoder);
+    const auto [entry, is_new] = known.emplace(std::pair(&backend(stage), is_apart), lanes_.size());
+    if (is_new) lanes_.emplace_back(backend(stage));
+    lane_of_[index] = entry->second;
+  }
+}
+
+Compaction Model::reserve_card(const ModelOptions& options, const StopRequest& stop) {
+  if (device_->is_stand_in()) {
+    // Scratch never grows, so that it is not counted with a voice or a session.
+    for (Lane& each : lanes_) each.stream->scratch().reserve(size_t{1} << 40);
+    return options.compaction;
+  }
+  const MemoryPlan plan = fit_on_card(*device_, options, notice_, stop);
+  for (int index = 0; index < lane_count(); ++index) {
+    const auto [weights, scratch] = plan.lanes[index];
+    if (weights > 0) lanes_[index].weights.reserve(weights);
+    if (scratch > 0) lanes_[index].stream->scratch().reserve(scratch);
+  }
+  return plan.compaction;
+}
+
+Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const StopRequest& stop)
+    : device_(std::move(device)) {
+  open_lanes();
   const GgufFile* decoder =
       options.decoder.empty() ? nullptr : &files_.emplace_back(options.decoder);
   if (decoder) {
@@ -112,39 +138,65 @@ Model::Model(std::shared_ptr<Backend> backend, const ModelOptions& options, cons
       open(options.speech && exists(path_of(cache_name), ignored), "speech", cache_name);
 
   check_origins(files_);
+  const std::map<const GgufFile*, Stage> stages = {
+      {decoder, Stage::kDecode}, {vision, Stage::kVision},  {audio, Stage::kAudio},
+      {tts, Stage::kTts},        {conformer, Stage::kFlow}, {estimator, Stage::kFlow},
+      {extra, Stage::kFlow},     {vocoder, Stage::kVocoder}};
   size_t bytes = 0;
-  for (const GgufFile& file : files_)
-    bytes += resident_bytes(file, backend_->cache_dtype() != DType::kF32);
-  require_memory(bytes, "the model",
-                 "use a smaller quantization, or leave out vision, audio or speech");
+  std::optional<Stage> on_cpu;
+  for (const auto& [file, stage] : stages) {
+    if (!file || device_->is_on_gpu(stage)) continue;
+    bytes += resident_bytes(*file, device_->precision() == Precision::kFast);
+    on_cpu = stage;
+  }
+  if (on_cpu) {
+    require_memory(*on_cpu, bytes, "the model",
+                   "use a smaller quantization, or leave out vision, audio or speech");
+  }
+  const Compaction compaction = device_->gpu() ? reserve_card(options, stop) : Compaction::kNone;
 
-  stream_->should_stop = stop ? &stop : nullptr;
+  for (Lane& each : lanes_) each.stream->should_stop = stop ? &stop : nullptr;
   // The small parts go first, so that a wrong file is reported before the decoder has loaded.
-  const auto weights = [&](const GgufFile* file) { return nn::Weights(*file, *stream_, weights_); };
+  const auto weights = [&](const GgufFile* file) {
+    Lane& own = lanes_[lane(stages.at(file))];
+    return nn::Weights(*file, *own.stream, own.weights);
+  };
+  const auto compacted = [&](const GgufFile* file, Compaction from, Tolerance otherwise) {
+    const bool is_compact = compaction >= from && device_->is_on_gpu(stages.at(file));
+    return weights(file).with(is_compact ? Tolerance::kEightBits : otherwise);
+  };
+  const auto tower = [&](const GgufFile* file) {
+    return compacted(file, Compaction::kTowers, Tolerance::kCoarseEightBits);
+  };
+  const auto flow_part = [&](const GgufFile* file) {
+    return compacted(file, Compaction::kTowersAndFlow, Tolerance::kSixteenBits);
+  };
   const auto check_width = [&](const GgufFile* file, int width) {
     if (decoder)
       check_sizes(file, width, decoder, decoder->tensor("token_embd.weight", {-1, -1}).shape[1]);
   };
   if (vision) {
-    networks_.vision =
-        std::make_unique<VisionEncoder>(weights(vision).with(Tolerance::kCoarseEightBits));
+    networks_.vision = std::make_unique<VisionEncoder>(tower(vision));
     check_width(vision, networks_.vision->output_width());
   }
   if (audio) {
-    networks_.audio =
-        std::make_unique<AudioEncoder>(weights(audio).with(Tolerance::kCoarseEightBits));
+    networks_.audio = std::make_unique<AudioEncoder>(tower(audio));
     check_width(audio, networks_.audio->output_width());
   }
   if (tts) {
     networks_.tts = std::make_unique<SpeechDecoder>(weights(tts));
-    networks_.flow = std::make_unique<Flow>(weights(conformer), weights(estimator), weights(extra));
+    networks_.flow =
+        std::make_unique<Flow>(flow_part(conformer), flow_part(estimator), weights(extra));
     networks_.vocoder = std::make_unique<Vocoder>(weights(vocoder), networks_.flow->mel_bins());
     check_width(tts, networks_.tts->input_width());
     check_sizes(tts, networks_.tts->code_count(), extra, networks_.flow->code_count());
   }
   if (decoder)
     networks_.decoder = std::make_unique<Decoder>(weights(decoder), options.eight_bit_cache);
-  stream_->synchronize();
+  for (Lane& each : lanes_) {
+    each.stream->should_stop = nullptr;
+    each.stream->synchronize();
+  }
 }
 
 }  // namespace omni

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "base/host.h"
 #include "cpu/profiler.h"
@@ -49,25 +50,27 @@ const Flow& Model::flow() const {
   return *networks_.flow;
 }
 
-void Model::require_memory(size_t bytes, std::string_view purpose, std::string_view cure) const {
-  const size_t free = backend_->free_bytes();
+void Model::require_memory(Stage stage, size_t bytes, std::string_view purpose,
+                           std::string_view cure) const {
+  const size_t free = backend(stage).free_bytes();
   OMNI_REQUIRE(bytes <= free, kDevice, purpose, " needs ", format_bytes(bytes), " of memory, but ",
-               format_bytes(free), " is free on ", backend_->description(), "; ", cure);
+               format_bytes(free), " is free on ", backend(stage).description(), "; ", cure);
 }
 
-void Model::with_stream(FunctionRef<void(Stream&)> task, const StopRequest& stop) const {
-  std::lock_guard lock(mutex_);
-  if (is_running_ && !inner_stream_) inner_stream_ = backend_->open_stream();
-  Stream& s = is_running_ ? *inner_stream_ : *stream_;
-  struct Restore {
-    bool& flag;
-    bool value;
-    ~Restore() { flag = value; }
-  } restore = {is_running_, std::exchange(is_running_, true)};
+void Model::with_stream(Stage stage, FunctionRef<void(Stream&)> task, const StopRequest& stop,
+                        bool waits) const {
+  Lane& own = lanes_[lane(stage)];
+  std::lock_guard lock(own.mutex);
+  Stream& s = *own.stream;
   ScratchScope scope(s);
-  s.should_stop = stop ? &stop : nullptr;
-  task(s);
-  s.synchronize();
+  // A call from within `stop` falls between two ops of its caller, and takes the scratch after its.
+  struct Restore {
+    Stream& s;
+    const StopRequest* outer;
+    ~Restore() { s.should_stop = outer; }
+  } restore = {s, std::exchange(s.should_stop, stop ? &stop : nullptr)};
+  s.replay([&] { task(s); });
+  if (waits) s.synchronize();
 }
 
 double Model::run(Work& work, const StopRequest& stop) const {
@@ -75,11 +78,12 @@ double Model::run(Work& work, const StopRequest& stop) const {
   const cpu::profiler::Label label(kStageNames[static_cast<int>(work.stage)]);
   std::chrono::steady_clock::time_point start;
   with_stream(
+      work.stage,
       [&](Stream& s) {
         start = std::chrono::steady_clock::now();
         work.run(networks_, s);
       },
-      work.interruptible ? stop : kNever);
+      work.interruptible ? stop : kNever, work.waits);
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
@@ -97,6 +101,7 @@ std::shared_ptr<const Flow::Voice> Model::prepare(const std::optional<VoicePromp
 
   std::shared_ptr<const Flow::Voice> voice;
   with_stream(
+      Stage::kFlow,
       [&](Stream& s) {
         const auto found = std::ranges::find_if(voices_, [&](const PreparedVoice& kept) {
           return kept.prompt == prompt && kept.voice->steps() == steps;
@@ -105,7 +110,7 @@ std::shared_ptr<const Flow::Voice> Model::prepare(const std::optional<VoicePromp
           voices_.splice(voices_.begin(), voices_, found);
         } else {
           const int tokens = cached ? Flow::cached_tokens(*prompt_cache_) : given.tokens.size();
-          require_memory(flow().state_bytes(tokens, steps), "the voice",
+          require_memory(Stage::kFlow, flow().state_bytes(tokens, steps), "the voice",
                          "use a shorter voice or fewer flow steps");
           voices_.push_front({prompt, cached ? flow().prepare(s, *prompt_cache_)
                                              : flow().prepare(s, given, steps)});

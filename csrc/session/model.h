@@ -1,14 +1,19 @@
 // A loaded model: the weights that all its sessions share, and the executor of their work.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <list>
 #include <mutex>
 
+#include "session/device.h"
 #include "session/markers.h"
 #include "session/work.h"
 
 namespace omni {
+
+// Which of the weights that a GPU would keep in 16 bits get 8, with a scale for each 32.
+enum class Compaction { kNone, kTowers, kTowersAndFlow };
 
 struct ModelOptions {
   std::string folder;   // of the published layout
@@ -16,17 +21,20 @@ struct ModelOptions {
   bool vision = true;   // a text-only decoder has none of these three
   bool audio = true;
   bool speech = true;
-  bool eight_bit_cache = false;  // for the decoder's keys and values
+  bool eight_bit_cache = false;               // for the decoder's keys and values
+  Compaction compaction = Compaction::kNone;  // the least; a card that is short takes more
 };
 
 using StopRequest = std::function<bool()>;
 
 class Model {
  public:
-  Model(std::shared_ptr<Backend> backend, const ModelOptions& options,
-        const StopRequest& stop = {});
+  Model(std::shared_ptr<Device> device, const ModelOptions& options, const StopRequest& stop = {});
 
-  Backend& backend() const { return *backend_; }
+  const Device& device() const { return *device_; }
+  Backend& backend(Stage stage = Stage::kDecode) const { return device_->backend(stage); }
+  // What the user should know about the card's memory, or nothing.
+  const std::string& notice() const { return notice_; }
   const Networks& networks() const { return networks_; }
   // Tells one decoder's weights from another's.
   uint64_t fingerprint() const { return fingerprint_; }
@@ -41,19 +49,34 @@ class Model {
   const SpeechDecoder& tts() const;
   const Flow& flow() const;
 
+  // A lane is a stream, and runs one item at a time. The CPU has one, and a GPU gives Token2Wav a
+  // second.
+  int lane_count() const { return lanes_.size(); }
+  int lane(Stage stage) const { return lane_of_[static_cast<int>(stage)]; }
+  // Of all the networks in that stage's lane.
+  size_t weight_bytes(Stage stage) const { return lanes_[lane(stage)].weights.peak_bytes(); }
+
   // Runs one item, for a caller on any thread, and returns its time in seconds.
   // Throws Interrupted if the item allows that and `stop` says so. `stop` may itself run other
-  // work, which gets a stream of its own: that is how one item overtakes another.
+  // work: that is how one item overtakes another.
   double run(Work& work, const StopRequest& stop = {}) const;
-  void with_stream(FunctionRef<void(Stream&)> task, const StopRequest& stop = {}) const;
+  void with_stream(Stage stage, FunctionRef<void(Stream&)> task, const StopRequest& stop = {},
+                   bool waits = true) const;
+  void with_stream(FunctionRef<void(Stream&)> task, const StopRequest& stop = {}) const {
+    with_stream(Stage::kDecode, task, stop);
+  }
 
   // The latest few are kept, since one costs about as much as six seconds of speech.
   std::shared_ptr<const Flow::Voice> prepare(const std::optional<VoicePrompt>& prompt,
                                              std::optional<int> steps,
                                              const StopRequest& stop = {}) const;
 
-  // Throws Fault::kDevice unless the backend has this much free.
-  void require_memory(size_t bytes, std::string_view purpose, std::string_view cure) const;
+  // Throws Fault::kDevice unless the stage's backend, or else the decoder's, has this much free.
+  void require_memory(Stage stage, size_t bytes, std::string_view purpose,
+                      std::string_view cure) const;
+  void require_memory(size_t bytes, std::string_view purpose, std::string_view cure) const {
+    require_memory(Stage::kDecode, bytes, purpose, cure);
+  }
 
  private:
   struct PreparedVoice {
@@ -61,23 +84,30 @@ class Model {
     std::shared_ptr<const Flow::Voice> voice;
   };
 
+  struct Lane {
+    explicit Lane(Backend& backend) : weights(backend, 64 << 20), stream(backend.open_stream()) {}
+
+    Arena weights;
+    std::recursive_mutex mutex;  // guards the stream
+    std::unique_ptr<Stream> stream;
+  };
+
+  void open_lanes();
+  Compaction reserve_card(const ModelOptions& options, const StopRequest& stop);
   void read_vocabulary(const GgufFile& file);
   void require_part(const void* part, const char* name) const;
 
-  std::shared_ptr<Backend> backend_;
-  Arena weights_;
+  std::shared_ptr<Device> device_;
+  mutable std::deque<Lane> lanes_;
+  std::array<int, kStageNames.size()> lane_of_;
+  std::string notice_;
   std::list<GgufFile> files_;
   const GgufFile* prompt_cache_ = nullptr;
   uint64_t fingerprint_ = 0;
   std::optional<Tokenizer> tokenizer_;
   std::optional<Markers> markers_;
   Networks networks_;
-
-  mutable std::recursive_mutex mutex_;  // guards what follows
-  std::unique_ptr<Stream> stream_;
-  mutable std::unique_ptr<Stream> inner_stream_;  // for work that `stop` runs
-  mutable bool is_running_ = false;
-  mutable std::list<PreparedVoice> voices_;
+  mutable std::list<PreparedVoice> voices_;  // under the mutex of the flow's lane
 };
 
 }  // namespace omni

@@ -91,7 +91,8 @@ int shared_rows(const Work& work) {
   if (const auto* step = dynamic_cast<const Decode*>(&work))
     return step->first + std::ssize(step->rows) <= step->cache.capacity ? step->rows.size() : 0;
   const auto* draw = dynamic_cast<const DrawSpeech*>(&work);
-  return draw && draw->state.progress.length + draw->count < draw->state.cache.capacity;
+  return draw && !draw->started &&
+         draw->state.progress.length + draw->count < draw->state.cache.capacity;
 }
 
 bool can_share(const Work& one, const Work& other) {

@@ -28,12 +28,16 @@ Speaker::Speaker(const Model& model, std::shared_ptr<const Flow::Voice> voice, u
       voice_(std::move(voice)),
       seed_(seed),
       events_(events),
-      arena_(model.backend()) {
-  model.require_memory(
-      model.tts().state_bytes() + model.flow().state_bytes(voice_->prompt_tokens, voice_->steps()),
-      "speaking", "close other sessions, or do without speech");
-  tts_ = model.tts().make_state(arena_);
-  flow_ = model.flow().make_state(arena_, voice_->prompt_tokens, voice_->steps());
+      tts_arena_(model.backend(Stage::kTts)),
+      flow_arena_(model.backend(Stage::kFlow)) {
+  constexpr std::string_view kCure = "close other sessions, or do without speech";
+  const size_t flow_bytes = model.flow().state_bytes(voice_->prompt_tokens, voice_->steps());
+  const bool together = &model.backend(Stage::kTts) == &model.backend(Stage::kFlow);
+  model.require_memory(Stage::kTts, model.tts().state_bytes() + together * flow_bytes, "speaking",
+                       kCure);
+  if (!together) model.require_memory(Stage::kFlow, flow_bytes, "speaking", kCure);
+  tts_ = model.tts().make_state(tts_arena_);
+  flow_ = model.flow().make_state(flow_arena_, voice_->prompt_tokens, voice_->steps());
 }
 
 void Speaker::abandon() {
@@ -95,10 +99,13 @@ Steps Speaker::run_call(const Group& group, bool text_eos, Call call, const Sett
 
   FeedSpeech feed(tts_, turn_.latest);
   co_await feed;
+  const bool overlaps = model_.device().is_on_gpu(Stage::kTts) && !call.cache_window;
+  bool started = false;
   for (int left = call.most_tokens; left > 0 && !draws.ended;) {
     const size_t full = turn_.windows == 0 ? settings.first_window : Flow::kWindowTokens;
     const int wanted = call.speaks_early ? full - turn_.buffer.size() : left;
     DrawSpeech draw(tts_, call.cache_window ? 1 : std::min(left, wanted));
+    draw.started = std::exchange(started, false);
     co_await draw;
     left -= draw.count;
     for (Tokens* list : {&turn_.buffer, &turn_.unreported, &turn_.latest.spoken}) {
@@ -106,6 +113,12 @@ Steps Speaker::run_call(const Group& group, bool text_eos, Call call, const Sett
     }
     if (call.cache_window) co_await keep_latest(call.cache_window);
     if (call.speaks_early && turn_.buffer.size() == full) {
+      // A GPU draws the next window's tokens while this one becomes sound.
+      started = overlaps && left > 0 && !draws.ended;
+      if (started) {
+        StartSpeech ahead(tts_, std::min(left, Flow::kWindowTokens - Conformer::kLookAhead));
+        co_await ahead;
+      }
       co_await window(false);
       report();
     }

@@ -66,7 +66,7 @@ class Speaker {
   std::shared_ptr<const Flow::Voice> voice_;
   uint32_t seed_;
   std::deque<Event>& events_;
-  Arena arena_;
+  Arena tts_arena_, flow_arena_;
   SpeechDecoder::State tts_;
   Flow::State flow_;
   Turn turn_;

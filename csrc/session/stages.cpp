@@ -43,7 +43,7 @@ std::vector<float> encode_audio(const Model& model, const AudioPart& audio,
 std::vector<float> vocode_windows(const Model& model, const Tokens& tokens,
                                   std::span<const int> sizes, const Flow::Voice& voice,
                                   uint32_t seed, const StopRequest& stop) {
-  Arena arena(model.backend());
+  Arena arena(model.backend(Stage::kFlow));
   Flow::State flow = model.flow().make_state(arena, voice.prompt_tokens, voice.steps());
   Vocoder::State vocoder;
   std::vector<float> samples;
@@ -83,6 +83,7 @@ std::vector<float> vocode(const Model& model, const Tokens& tokens,
              " speech tokens is too long; cut it into parts of at most ", kMaxUtteranceTokens);
   std::vector<float> samples;
   model.with_stream(
+      Stage::kFlow,
       [&](Stream& s) {
         const std::vector<float> mel = s.download(model.flow().utterance(
             s, prompt.value_or(VoicePrompt()), steps.value_or(kUtteranceSteps), tokens, seed));

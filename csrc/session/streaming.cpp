@@ -26,7 +26,7 @@ class Streaming final : public Conversation {
         policy_(shared.options.window.policy),
         high_(shared.options.window.high.value_or(kDefaultHigh)),
         low_(shared.options.window.low.value_or(std::min(kDefaultLow, high_))),
-        arena_(model_.backend()) {
+        arena_(model_.backend(Stage::kAudio)) {
     OMNI_CHECK(policy_ != Window::kContext,
                "the context window is for duplex; use basic, off or none");
     context_.reserve(shared.options.context.value_or(

@@ -26,6 +26,7 @@ struct Work {
 
   Stage stage;
   bool interruptible = true;
+  bool waits = true;  // otherwise a GPU may still be running it when Model::run returns
 };
 
 // Media on its way to becoming decoder rows. An interrupted one can be run again.
@@ -128,15 +129,29 @@ struct FeedSpeech : Work {
   const SpeechBlock& block;
 };
 
+// Sets off the draws of the next DrawSpeech.
+struct StartSpeech : Work {
+  StartSpeech(SpeechDecoder::State& state, int count)
+      : Work(Stage::kTts), state(state), count(count) {
+    waits = false;
+  }
+  void run(const Networks& networks, Stream& s) override { networks.tts->start(s, state, count); }
+
+  SpeechDecoder::State& state;
+  int count;
+};
+
 struct DrawSpeech : Work {
   DrawSpeech(SpeechDecoder::State& state, int count)
       : Work(Stage::kTts), state(state), count(count) {}
   void run(const Networks& networks, Stream& s) override {
-    tokens = networks.tts->draw(s, state, count);
+    if (!started) networks.tts->start(s, state, count);
+    tokens = networks.tts->collect(s, state);
   }
 
   SpeechDecoder::State& state;
   int count;
+  bool started = false;  // by a StartSpeech
   Tokens tokens;
 };
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, overload
@@ -21,11 +22,15 @@ from omni_cpp.session import Session
 from omni_cpp.sources import OFFICIAL, Location, locate
 from omni_cpp.voice import Voice
 
+_log = logging.getLogger("omni_cpp")
+
 
 class Model:
     """One copy of the weights, for any number of sessions on any threads. See `Model.load`."""
 
     def __init__(self, native: runtime.Model, location: Location) -> None:
+        if native.notice:
+            _log.warning("%s", native.notice)
         self._native = native
         self._location = location
         self._default_voice = DefaultVoice(native, location)
@@ -56,6 +61,8 @@ class Model:
         if not (threads is None or (isinstance(threads, int | np.integer) and 0 < threads < 2**31)):
             raise Error(f"threads cannot be {threads!r}; use a whole number from 1")
         backend = runtime.Device(device, exact, threads or 0)  # before any download
+        if backend.notice:
+            _log.warning("%s", backend.notice)
         parts = {"decoder": decoder, "vision": vision, "audio": audio, "speech": speech}
         where = locate(source, quant, [name for name, wanted in parts.items() if wanted])
         folder, file = os.fsencode(where.folder), os.fsencode(where.decoder or "")

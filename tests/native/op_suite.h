@@ -1,18 +1,18 @@
 // Every op against its scalar reference, at awkward sizes. Any backend can be put through it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
-#include "rig.h"
+#include "check.h"
+#include "ops/rig.h"
 
 namespace omni::testing {
 
 class OpSuite {
  public:
   OpSuite(Backend& backend, Precision precision)
-      : backend_(backend),
-        fast_(precision == Precision::kFast),
-        reference_(cpu::make_backend({precision, 1, "scalar"})) {}
+      : backend_(backend), fast_(precision == Precision::kFast) {}
 
   void run() {
     dense_products();
@@ -31,25 +31,16 @@ class OpSuite {
   }
 
  private:
-  // A sum of independent terms has its terms' relative error, and the worst of some thousand sums
-  // is about five deviations out. One rounding's deviation is 2^-24 / sqrt(3) for float32, which a
-  // sum of n terms suffers sqrt(n) times; 2^-9 / sqrt(3) for each bfloat16 factor; and a 127th of
-  // a group's peak, itself 2.3 deviations, over sqrt(12) for each 8-bit factor.
-  static constexpr double kFloatError = 2e-5, kHalfError = 2e-3, kBfloatError = 2e-2,
-                          kByteError = 6e-2;
-
-  void test(double tolerance, const std::string& name, const std::function<void(Rig&)>& work) {
-    compare(backend_, *reference_, tolerance, join_text(fast_ ? "fast " : "exact ", name), work);
+  // Every value must be within `tolerance` of the reference's.
+  void test(double tolerance, const std::string& name, FunctionRef<void(Rig&)> work) {
+    const double error = error_against_reference(backend_, work);
+    check(error <= tolerance, fast_ ? "fast " : "exact ", name, " on ", backend_.description(),
+          ": error ", error, " exceeds ", tolerance);
   }
 
   double error_of(Tolerance tolerance) const {
     if (!fast_ || tolerance == Tolerance::kFloat) return kFloatError;
     return tolerance == Tolerance::kSixteenBits ? kBfloatError : kByteError;
-  }
-
-  // Of a cache, whose values may round to either side.
-  static double error_of(DType dtype) {
-    return dtype == DType::kF32 ? kFloatError : dtype == DType::kF16 ? kHalfError : kByteError;
   }
 
   void dense_products() {
@@ -174,45 +165,22 @@ class OpSuite {
     }
   }
 
-  static Rope make_rope(Rig& rig, int head_size, bool adjacent) {
-    std::vector<float> frequencies;
-    for (int i = 0; i < head_size; i += 2)
-      frequencies.push_back(std::pow(1e4f, -1.0f * i / head_size));
-    return {rig.place(frequencies), adjacent};
-  }
-
-  // Rows of `sequences` interleaved caches, each with `cached` earlier rows, in blocks of `block`
-  // that see themselves and what is before them.
-  static const CacheRow* make_rows(Rig& rig, const CacheLayout& layout, int rows, int cached,
-                                   int block, int sequences) {
-    std::vector<CacheRow> table(rows * sequences);
-    for (int sequence = 0; sequence < sequences; ++sequence) {
-      const int end = cached + rows;
-      std::byte* cache = rig.cache(layout, end);
-      for (int t = 0; t < rows; ++t) {
-        table[t * sequences + sequence] = {cache, end, cached + t, 900 + t,
-                                           std::min(end, cached + (t / block + 1) * block)};
-      }
-    }
-    return rig.place(table);
-  }
-
   void appends(DType dtype) {
     for (const int size : {64, 72, 128}) {
       if (size % traits(dtype).block_values) continue;
       for (const Norm::Kind kind : {Norm::kNone, Norm::kRms, Norm::kLayer}) {
-        test(error_of(dtype), join_text("append to heads of ", size, " with norm ", kind),
+        test(cache_error(dtype), join_text("append to heads of ", size, " with norm ", kind),
              [=](Rig& rig) {
                const CacheLayout layout = {dtype, 2, 2, size};
                const Norm norm = {kind, 1e-6f, rig.place(rig.values(size)),
                                   kind == Norm::kLayer ? rig.place(rig.values(size)) : nullptr};
                const Rope rope =
-                   kind == Norm::kLayer ? Rope() : make_rope(rig, size, kind == Norm::kNone);
+                   kind == Norm::kLayer ? Rope() : rig.rope(size, kind == Norm::kNone);
                const Tensor k = rig.tensor(10, 2 * size, 3);
                rig.unwatch_last();
                rig.stream().run(op::Append{rig.tensor(10, 4 * size, 1), k, rig.tensor(10, 2 * size),
                                            norm, norm, rope, layout, 1,
-                                           make_rows(rig, layout, 5, 3, 1, 2)});
+                                           rig.cache_rows(layout, 5, 3, 1, 2)});
              });
       }
     }
@@ -240,7 +208,7 @@ class OpSuite {
              const int count = rows * sequences, columns = 2 * group * size;
              rig.stream().run(
                  op::Attend{rig.tensor(count, columns), rig.tensor(count, columns, 4), layout, 1,
-                            make_rows(rig, layout, rows, cached, block, sequences), sequences});
+                            rig.cache_rows(layout, rows, cached, block, sequences), sequences});
            });
     }
   }
@@ -254,7 +222,7 @@ class OpSuite {
                                             rig.place(rig.values(2 * size, 0.3f)),
                                             rig.place(rig.values(2 * size, 0.3f))};
              rig.stream().run(op::Attend{rig.tensor(rows, 2 * size), rig.tensor(rows, 2 * size, 1),
-                                         layout, 0, make_rows(rig, layout, rows, cached, rows, 1),
+                                         layout, 0, rig.cache_rows(layout, rows, cached, rows, 1),
                                          1, relative});
            });
     }
@@ -262,7 +230,7 @@ class OpSuite {
 
   void moves(DType dtype) {
     for (const int turn : {0, -3, 700}) {
-      test(error_of(dtype), join_text("move turning by ", turn), [=](Rig& rig) {
+      test(cache_error(dtype), join_text("move turning by ", turn), [=](Rig& rig) {
         const CacheLayout layout = {dtype, 3, 2, 64};
         std::vector<op::RowMove> list;
         for (int row = 5; row < 40; ++row) list.push_back({row, row - 3});
@@ -270,7 +238,7 @@ class OpSuite {
                                   rig.cache(layout, 40),
                                   40,
                                   {rig.place(list), list.size()},
-                                  make_rope(rig, 64, turn > 0),
+                                  rig.rope(64, turn > 0),
                                   turn});
       });
     }
@@ -319,7 +287,6 @@ class OpSuite {
 
   Backend& backend_;
   bool fast_;
-  std::unique_ptr<Backend> reference_;
 };
 
 }  // namespace omni::testing

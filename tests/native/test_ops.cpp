@@ -1,4 +1,5 @@
 // The op suite on each instruction set that this CPU runs, or with an argument on the best.
+#include "cpu/backend.h"
 #include "cpu/kernels.h"
 #include "op_suite.h"
 

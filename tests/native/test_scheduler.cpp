@@ -2,7 +2,6 @@
 #include <future>
 
 #include "check.h"
-#include "cpu/backend.h"
 #include "session/scheduler.h"
 
 namespace {
@@ -123,7 +122,7 @@ void test_failure(std::shared_ptr<const Model> model) {
 
 int main() {
   const auto model =
-      std::make_shared<Model>(cpu::make_backend({.threads = 1}),
+      std::make_shared<Model>(open_device("cpu", Precision::kFast, 1),
                               ModelOptions{.vision = false, .audio = false, .speech = false});
   for (int round = 0; round < 5; ++round) {
     for (const auto test : {test_order, test_overtaking, test_leaving, test_failure}) test(model);

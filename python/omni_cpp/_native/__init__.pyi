@@ -1,4 +1,5 @@
 from . import blocks as blocks
+from . import gpu as gpu
 from . import media as media
 from . import probe as probe
 from . import runtime as runtime

@@ -89,10 +89,12 @@ class GgufFile:
     def values(self, name: str, /) -> NDArray[np.float32]: ...
 
 class Device:
+    notice: str
     def __init__(self, name: str, exact: bool, threads: int, /) -> None: ...
 
 class Model:
     device: str
+    notice: str
     has_speech: bool
     has_audio: bool
     has_prompt_cache: bool

@@ -1,0 +1,11 @@
+// Every kernel, as the one image that the driver loads.
+#include "cuda/kernels/cache.cu"
+#include "cuda/kernels/flash_attention.cu"
+#include "cuda/kernels/float_attention.cu"
+#include "cuda/kernels/float_product.cu"
+#include "cuda/kernels/probe.cu"
+#include "cuda/kernels/rows.cu"
+#include "cuda/kernels/sampler.cu"
+#include "cuda/kernels/tensor_product.cu"
+#include "cuda/kernels/vector_product.cu"
+#include "cuda/kernels/vocoder.cu"

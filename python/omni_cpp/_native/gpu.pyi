@@ -1,0 +1,16 @@
+from .runtime import Device, Model
+
+def has_driver() -> bool: ...
+def built_for(emulated: bool, /) -> str: ...
+def describe(device: Device, /) -> tuple[str, int, int]: ...
+def counters(model: Model, /) -> dict[str, int]: ...
+def plan_memory(
+    device: str,
+    exact: bool,
+    folder: bytes,
+    decoder: bytes,
+    eight_bit_cache: bool,
+    context: int,
+    room: int | None,
+    /,
+) -> tuple[int, int, int, int, bool]: ...

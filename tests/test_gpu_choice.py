@@ -1,0 +1,118 @@
+"""Choosing a GPU, and being refused one. The emulator plays the driver for cards of every kind."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import omni_cpp as omni
+from omni_cpp import _native, gpu
+
+MODULES = Path(os.environ.get("OMNI_CPP_CUDA_MODULES") or Path(_native.__file__).parent)
+EMULATOR = MODULES / "libomni_cuda_emulator.so"
+
+without_a_driver = pytest.mark.skipif(_native.gpu.has_driver(), reason="this machine has a driver")
+
+
+@without_a_driver
+def test_cuda_without_a_driver_says_so_before_any_download():
+    with pytest.raises(omni.DeviceError, match="no NVIDIA driver"):
+        omni.Model.load("no such model", device="cuda")
+    check = gpu.check()
+    assert not (check.usable or check.has_driver or check.device)
+    assert "no NVIDIA driver" in check.problem
+
+
+@without_a_driver
+def test_auto_without_a_driver_is_the_cpu(tiny_folder):
+    assert omni.Model.load(tiny_folder, device="auto,vision=cpu").device.startswith("cpu (")
+
+
+@pytest.mark.parametrize(
+    ("device", "words"),
+    [
+        ("cuda:", "unknown device"),
+        ("cuda:-1", "unknown device"),
+        ("cuda:1x", "unknown device"),
+        ("cuda:99999999999", "unknown device"),
+        ("cuda,eyes=cpu", "'eyes=cpu'"),
+        ("cuda,vision", "PART=cpu"),
+        ("cpu,vision=cuda", "PART=cpu"),
+    ],
+)
+def test_a_misspelled_device(tiny_folder, device, words):
+    with pytest.raises(omni.DeviceError, match=words):
+        omni.Model.load(tiny_folder, device=device)
+    assert words in gpu.check(device).problem
+
+
+@pytest.fixture
+def chat(tiny_folder, tmp_path):
+    """Runs the command on a machine whose driver and kernels are the emulator's."""
+    if not EMULATOR.exists():
+        pytest.skip("this build has no CUDA emulator")
+    for name in ("libcuda.so.1", "libomni_cuda.so"):
+        (tmp_path / name).symlink_to(EMULATOR.resolve())
+
+    def run(device, card=""):
+        libraries = os.pathsep.join([str(tmp_path), os.environ.get("LD_LIBRARY_PATH", "")])
+        settings = {"OMNI_CPP_CUDA_MODULES": str(tmp_path), "OMNI_CPP_EMULATOR": card}
+        command = ["chat", "-m", tiny_folder, "--device", device, "--max-tokens", "2", "Hello"]
+        result = subprocess.run(
+            [sys.executable, "-m", "omni_cpp", *command],
+            env=os.environ | settings | {"LD_LIBRARY_PATH": libraries.rstrip(os.pathsep)},
+            capture_output=True,
+            text=True,
+        )
+        assert "Traceback" not in result.stderr
+        return result.returncode, result.stderr
+
+    return run
+
+
+def test_auto_takes_a_usable_card_and_says_so(chat):
+    status, said = chat("auto")
+    assert status == 0
+    assert "running on cuda:0 (emulated GPU)" in said
+    assert chat("cuda:1", "cards=2")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [
+        ("cards=0", "no card is present"),
+        ("capability=75", "compute capability 7.5"),
+        ("faulty=1", "failed its self-check: tensor-core products"),
+    ],
+)
+def test_an_unusable_card_is_never_passed_over_in_silence(chat, card, cause):
+    status, said = chat("cuda", card)
+    assert (status, said.count("\n")) == (1, 1)
+    assert cause in said
+    status, said = chat("auto", card)
+    assert status == 0
+    assert "running on the CPU" in said
+    assert cause in said
+
+
+def test_a_card_that_is_not_there(chat):
+    status, said = chat("cuda:1")
+    assert status == 1
+    assert "no cuda:1" in said
+
+
+def test_a_driver_without_our_kernels(chat, tmp_path):
+    (tmp_path / "libomni_cuda.so").unlink()
+    status, said = chat("auto")
+    assert status == 0
+    assert "running on the CPU" in said
+    assert "nvcc" in said
+
+
+def test_too_little_memory_names_the_need_and_the_cures(chat):
+    status, said = chat("cuda", "memory=1e8")
+    assert status == 1
+    for words in ("the model needs", "is free on cuda:0", "vision=cpu"):
+        assert words in said

@@ -1,0 +1,53 @@
+"""The memory that the full model plans on a card. No GPU is needed."""
+
+import functools
+
+import gguf
+import pytest
+
+import omni_cpp as omni
+from omni_cpp import gpu
+from omni_cpp.convert import synthetic, writer
+
+SMALL_CARD = 7_500_000_000
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    """Plans for `synthetic:full`, whose files have holes in place of their 9 GB of weights."""
+    folder = tmp_path_factory.mktemp("hollow")
+    for file in synthetic.plan_full():
+        path = folder / file.path
+        path.parent.mkdir(exist_ok=True)
+        writer.write_header(path, file)
+        sizes = [path.stat().st_size, *(entry.byte_count for entry in file.entries.values())]
+        with path.open("ab") as hollow:
+            hollow.truncate(sum(gguf.GGUFWriter.ggml_pad(size, 32) for size in sizes))
+    return functools.cache(functools.partial(gpu.plan_memory, folder))
+
+
+def test_the_model_and_a_call_fit_an_8_gb_card(plan):
+    small = plan(card_bytes=SMALL_CARD)
+    assert small.compact
+    assert small.total <= SMALL_CARD
+    assert small.weights > 4.67e9 + 0.9e9, "the decoder and the towers alone have that much"
+    assert small.session > 4096 * 36 * 2 * 1024 * 2, "the decoder's cache alone has that much"
+
+
+def test_a_larger_card_keeps_the_towers_in_16_bits(plan):
+    large = plan(card_bytes=12_000_000_000)
+    assert not large.compact
+    assert 0.7e9 < large.weights - plan(card_bytes=SMALL_CARD).weights < 1.0e9
+
+
+def test_what_the_options_free(plan):
+    usual = plan(card_bytes=12_000_000_000)
+    other = plan(device="cuda,vision=cpu", cache="8-bit")
+    assert 0.9e9 < usual.weights - other.weights < 1.1e9
+    assert usual.session - other.session == pytest.approx(4096 * 36 * 2 * 1024 * 15 / 16, rel=0.01)
+
+
+@pytest.mark.parametrize("options", [{"context": 0}, {"card_bytes": -1}, {"device": "tpu"}])
+def test_bad_options(tiny_folder, options):
+    with pytest.raises(omni.Error, match=next(iter(options))):
+        gpu.plan_memory(tiny_folder, **options)
