@@ -260,6 +260,10 @@ def test_wrong_session_files(tiny, folder_of, load, tmp_path):
         tiny.resume(tmp_path / "nothing")
     with pytest.raises(omni.Error, match="cannot write"):
         tiny.session().save(tmp_path / "nothing" / "call")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(omni.Error, match="not a regular file"):
+        tiny.session().save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
     damaged = {b"<html>not found</html>": "not a saved", data[:8] + b"\2" + data[9:]: "upgrade"}
     random = np.random.default_rng(0)

@@ -1,5 +1,6 @@
 // What omni_cpp.gpu and the tests ask about a card.
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "cuda/host/backend.h"
 #include "session/memory_plan.h"
 
@@ -38,7 +39,7 @@ void bind_gpu(py::module_ module) {
   module.def("plan_memory", [](std::string_view device, bool exact, const std::string& folder,
                                const std::string& decoder, bool eight_bit_cache, int context,
                                std::optional<size_t> room) {
-    py::gil_scoped_release others_run;
+    const WithoutGil others_run;
     const MemoryPlan plan =
         plan_memory(*Device::stand_in(device, exact ? Precision::kExact : Precision::kFast),
                     {.folder = folder, .decoder = decoder, .eight_bit_cache = eight_bit_cache},

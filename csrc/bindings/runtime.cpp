@@ -133,7 +133,7 @@ void bind_model(py::module_& module) {
       });
   py::class_<Device, std::shared_ptr<Device>>(module, "Device")
       .def(py::init([](std::string_view name, bool exact, int threads) {
-        py::gil_scoped_release others_run;
+        const WithoutGil others_run;
         return open_device(name, exact ? Precision::kExact : Precision::kFast, threads);
       }))
       .def_property_readonly("notice", &Device::notice);

@@ -36,6 +36,10 @@ Archive::Archive(const Model& model, const std::string& path, Direction directio
       reject(join_text("cannot open it (", problem ? problem.message() : std::strerror(errno),
                        "); check the path"));
   } else {
+    std::error_code ignored;
+    const auto target = std::filesystem::status(path, ignored);
+    if (exists(target) && !is_regular_file(target))
+      reject("it is not a regular file, and saving would replace it; try another path");
     std::string name = path + ".partial-XXXXXX";
     const int descriptor = mkstemp(name.data());
     if (descriptor < 0)

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kDefaultFlowSteps = 5;
 constexpr size_t kKeptVoices = 3;
+constexpr std::chrono::milliseconds kPollInterval(5);  // while another thread has the lane
 
 }  // namespace
 
@@ -60,7 +61,10 @@ void Model::require_memory(Stage stage, size_t bytes, std::string_view purpose,
 void Model::with_stream(Stage stage, FunctionRef<void(Stream&)> task, const StopRequest& stop,
                         bool waits) const {
   Lane& own = lanes_[lane(stage)];
-  std::lock_guard lock(own.mutex);
+  std::unique_lock lock(own.mutex, std::defer_lock);
+  while (!lock.try_lock_for(kPollInterval)) {
+    if (stop && stop()) throw Interrupted();
+  }
   Stream& s = *own.stream;
   ScratchScope scope(s);
   // A call from within `stop` falls between two ops of its caller, and takes the scratch after its.

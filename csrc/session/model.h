@@ -88,7 +88,7 @@ class Model {
     explicit Lane(Backend& backend) : weights(backend, 64 << 20), stream(backend.open_stream()) {}
 
     Arena weights;
-    std::recursive_mutex mutex;  // guards the stream
+    std::recursive_timed_mutex mutex;  // guards the stream
     std::unique_ptr<Stream> stream;
   };
 
