@@ -6,36 +6,33 @@ import argparse
 import os
 import time
 from pathlib import Path
-from statistics import mean
 from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
 
 import omni_cpp as omni
+from omni_cpp._native import probe
 
 HOUR = 3600
 REPORT_EVERY = 1800
 # Every half minute ends with a spoken turn.
 SCRIPT = ["<|listen|>"] * 27 + ["<|speak|>1234<|chunk_eos|>"] * 2 + ["<|speak|>5<|turn_eos|>"]
-WINDOWS = {
-    "default": None,
-    "context": omni.Window("context"),  # slides every second
-    "basic, 4,000 to 3,980": omni.Window("basic", high=4000, low=3980),  # 150 slides for each key
-}
+UNIT_ROWS = 13  # of a voice call, whose keys live longest
+# The rows at which a window slides, and the rows that it leaves.
+WINDOWS = {"default": (4096, 3584), "context": (320, 312), "basic, 4,000 to 3,987": (3999, 3987)}
 
 
-def load(precision: str) -> omni.Model:
-    return omni.Model.load("synthetic:tiny", device="cpu", threads=1, precision=precision)
+def load() -> omni.Model:
+    return omni.Model.load("synthetic:tiny", device="cpu", threads=1)
 
 
 def live_second(
-    model: omni.Model, call: omni.Session, second: int, *, video: bool = True, gain: float = 1
+    model: omni.Model, call: omni.Session, second: int, gain: float = 1
 ) -> NDArray[np.float32]:
     random = np.random.default_rng(second)
     sound = omni.Audio(random.normal(0, 0.1 * gain, 16_000).astype(np.float32))
-    frames = [omni.Image(random.integers(0, 256, (60, 80, 3), np.uint8))] if video else []
-    call.prefill(*frames, sound)
+    call.prefill(omni.Image(random.integers(0, 256, (60, 80, 3), np.uint8)), sound)
     tokens = model.tokenize(SCRIPT[second % len(SCRIPT)], special=True).tolist()
     for _ in call.generate(force_tokens=tokens):
         pass
@@ -51,7 +48,7 @@ def resident_megabytes() -> float:
 
 
 def endure(seconds: int) -> None:
-    model = load("fast")
+    model = load()
     call = model.session("duplex", seed=0)
     print(
         "| Minute | Processor ms for a second | Resident MB | Rows |\n| ---: | ---: | ---: | ---: |"
@@ -77,18 +74,23 @@ def endure(seconds: int) -> None:
 
 
 def wear(seconds: int) -> None:
-    """Compares a 16-bit cache with a float32 one, in voice calls, whose rows live longest."""
-    print(
-        "| Window | Logit error before any slide | In the last 5 minutes |\n| --- | ---: | ---: |"
-    )
-    models = load("fast"), load("exact")
-    for name, window in WINDOWS.items():
-        calls = [model.session("duplex", window=window, speak=False, seed=0) for model in models]
-        errors = []
-        for second in range(seconds):
-            pairs = zip(models, calls, strict=True)
-            errors.append(difference(*(live_second(*each, second, video=False) for each in pairs)))
-        print(f"| {name} | {mean(errors[4:24]):.2e} | {mean(errors[-300:]):.2e} |", flush=True)
+    """The first layer's keys depend only on token and position, so fresh ones show the wear."""
+    print("| Window | Slides | Error of all keys | Of the oldest |\n| --- | ---: | ---: | ---: |")
+    model, random = load(), np.random.default_rng(0)
+    for name, (high, low) in WINDOWS.items():
+        worn, fresh = (probe.Decoder(model._native, high + UNIT_ROWS) for _ in range(2))
+        slides = 0
+        for _ in range(seconds):
+            worn.feed(random.integers(0, 256, UNIT_ROWS).tolist(), 0)
+            if (length := len(worn.rows())) > high:
+                worn.cut(0, length - low)
+                slides += 1
+        fresh.feed(worn.rows(), 0)
+        got, want = (
+            each.cache()[0, 0, :, : len(worn.rows())].astype(np.float32) for each in (worn, fresh)
+        )
+        oldest = difference(got[:, :UNIT_ROWS], want[:, :UNIT_ROWS])
+        print(f"| {name} | {slides} | {difference(got, want):.1e} | {oldest:.1e} |", flush=True)
 
 
 def main() -> None:
