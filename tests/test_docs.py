@@ -19,7 +19,8 @@ FILES = {
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/models.md", "docs/sessions.md", "docs/voices.md"]
+    "page",
+    ["README.md", "docs/models.md", "docs/planning.md", "docs/sessions.md", "docs/voices.md"],
 )
 def test_examples(tiny, tmp_path, monkeypatch, page):
     for name, source in FILES.items():

@@ -3,6 +3,7 @@
 #include "media/image.h"
 #include "media/mel.h"
 #include "media/spectrum.h"
+#include "media/stack.h"
 #include "media/voice_features.h"
 
 namespace omni::bindings {
@@ -36,8 +37,14 @@ void bind_pictures(py::module_& module) {
       .def_readonly("columns", &SlicePlan::columns)
       .def_readonly("rows", &SlicePlan::rows);
 
-  module.def("plan_slices", [](Pair size, int max_slices) {
-    return plan_slices({size.first, size.second}, {.max_slices = max_slices});
+  module.def(
+      "plan_slices",
+      [](Pair size, int max_slices, int side, int patch) {
+        return plan_slices({size.first, size.second}, {side, patch, max_slices});
+      },
+      "size"_a, "max_slices"_a, "side"_a = SliceRule().side, "patch"_a = SliceRule().patch);
+  module.def("stack_size", [](Pair size, int count) {
+    return to_pair(stack_size(std::vector<Picture>(count, {{size.first, size.second}})));
   });
   module.def("resize", [](const Pixels& pixels, Pair size) {
     return to_pixels(resize(from_pixels(pixels), {size.first, size.second}));

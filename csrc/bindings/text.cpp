@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "session/vocabulary.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"
 #include "text/utf8.h"
@@ -35,6 +36,7 @@ void bind_text(py::module_ module) {
       .def("push", &Utf8Stream::push)
       .def("finish", &Utf8Stream::finish);
 
+  module.def("read_tokenizer", &read_tokenizer);
   module.def("is_valid_utf8", &is_valid_utf8);
   module.def("count_code_points", &count_code_points);
   module.def("to_nfc", [](std::string_view text) { return to_utf8(to_nfc(to_code_points(text))); });

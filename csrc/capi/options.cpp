@@ -38,7 +38,8 @@ void omni_session_options_init(omni_session_options* options, size_t size) {
                              .window_low = OMNI_DEFAULT,
                              .window_units = OMNI_DEFAULT,
                              .window_previous = OMNI_DEFAULT,
-                             .image_ids = OMNI_DEFAULT});
+                             .image_ids = OMNI_DEFAULT,
+                             .omni_mode = OMNI_DEFAULT});
 }
 
 void omni_reply_options_init(omni_reply_options* options, size_t size) {
@@ -98,7 +99,7 @@ SessionOptions to_session_options(const omni_session_options* given, const omni_
   to.max_slices = unless_default<int>(from.max_slices);
   to.seed = from.seed == OMNI_DEFAULT ? std::random_device()() : from.seed;
   to.image_ids = unless_default<bool>(from.image_ids);
-  to.omni_mode = from.omni_mode > 0;
+  to.omni_mode = unless_default<bool>(from.omni_mode);
   to.stream_input = from.stream_input > 0;
   return to;
 }

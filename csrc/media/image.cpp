@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "media/stack.h"
 
 namespace omni {
 namespace {
@@ -58,6 +59,14 @@ double aspect(Size size) { return static_cast<double>(size.width) / size.height;
 
 // `count` cells in a line, with gaps between them.
 int64_t stack_length(int64_t count, int cell) { return count * cell + (count - 1) * kStackGap; }
+
+Size stack_cell(std::span<const Picture> pictures) {
+  OMNI_CHECK(!pictures.empty(), "a stack needs at least one picture");
+  Size cell;
+  for (const Picture& picture : pictures)
+    cell = {std::max(cell.width, picture.size.width), std::max(cell.height, picture.size.height)};
+  return cell;
+}
 
 int stack_columns(std::span<const Picture> pictures, Size cell) {
   const int count = static_cast<int>(pictures.size());
@@ -179,18 +188,19 @@ int position_bucket(int index, int count, int buckets) {
   return bucket;
 }
 
+Size stack_size(std::span<const Picture> pictures) {
+  const Size cell = stack_cell(pictures);
+  const int columns = stack_columns(pictures, cell);
+  return checked_size(stack_length(columns, cell.width),
+                      stack_length(std::ssize(pictures) / columns, cell.height));
+}
+
 Picture stack_pictures(std::span<const Picture> pictures) {
-  OMNI_CHECK(!pictures.empty(), "a stack needs at least one picture");
-  Size cell;
-  for (const Picture& picture : pictures) {
-    check_picture(picture);
-    cell = {std::max(cell.width, picture.size.width), std::max(cell.height, picture.size.height)};
-  }
+  for (const Picture& picture : pictures) check_picture(picture);
+  const Size cell = stack_cell(pictures);
   const int count = static_cast<int>(pictures.size());
   const int columns = stack_columns(pictures, cell);
-  Picture stack = blank_picture(
-      checked_size(stack_length(columns, cell.width), stack_length(count / columns, cell.height)),
-      0);
+  Picture stack = blank_picture(stack_size(pictures), 0);
   for (int index = 0; index < count; ++index) {
     const Point corner{index % columns * (cell.width + kStackGap),
                        index / columns * (cell.height + kStackGap)};

@@ -7,6 +7,7 @@ from omni_cpp.live import Call, CallStatus, SoundDevice, sound_devices, talk
 from omni_cpp.media import Audio, Image, Video
 from omni_cpp.model import Model
 from omni_cpp.options import Sampling, Window
+from omni_cpp.planning import Plan, plan
 from omni_cpp.session import Session
 from omni_cpp.voice import Voice
 
@@ -14,7 +15,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Audio", "Call", "CallStatus", "ContextFull", "DeviceError", "EncodedAudio", "EncodedImage",
-    "Error", "Event", "Image", "Listen", "MediaError", "Model", "ModelError", "Reasoning", "Reply",
-    "Sampling", "Session", "SoundDevice", "Speech", "Stats", "Text", "TurnEnd", "Utterance",
-    "Video", "Voice", "Window", "sound_devices", "talk",
+    "Error", "Event", "Image", "Listen", "MediaError", "Model", "ModelError", "Plan", "Reasoning",
+    "Reply", "Sampling", "Session", "SoundDevice", "Speech", "Stats", "Text", "TurnEnd",
+    "Utterance", "Video", "Voice", "Window", "plan", "sound_devices", "talk",
 ]  # fmt: skip

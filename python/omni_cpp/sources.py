@@ -19,7 +19,7 @@ OFFICIAL = "openbmb/MiniCPM-o-4_5-gguf"
 DEFAULT_QUANT = "Q4_K_M"
 SYNTHETIC = "synthetic:"
 
-_PART_FILES = {
+PART_FILES = {
     "vision": ["vision/MiniCPM-o-4_5-vision-F16.gguf"],
     "audio": ["audio/MiniCPM-o-4_5-audio-F16.gguf"],
     "speech": ["tts/MiniCPM-o-4_5-tts-F16.gguf", "token2wav-gguf/*.gguf"],
@@ -127,7 +127,7 @@ def _select(repository: str, names: Collection[str], quant: str, parts: Sequence
     if not _decoders(names) and "config.json" in names:
         return _checkpoint_files(names)
     decoder = [_pick(repository, names, quant)] if "decoder" in parts else []
-    patterns = [each for part in parts for each in _PART_FILES.get(part, [])]
+    patterns = [each for part in parts for each in PART_FILES.get(part, [])]
     return _matching(patterns, names) + decoder
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from omni_cpp import Audio, ContextFull, Error, Event, Image, Reply, Session, Video
+from omni_cpp import ContextFull, Error, Event, Reply, Session
 from omni_cpp.cli import common
 from omni_cpp.events import SAMPLE_RATE
 from omni_cpp.media import write_wav
@@ -70,7 +70,9 @@ class Conversation:
         elif command in ("/image", "/audio", "/video"):
             if not argument:
                 raise Error(f"{command} needs a file; put its path after it")
-            self._attach(common.read_media(command[1:], _typed_path(argument), self._options))
+            media = common.read_media(command[1:], _typed_path(argument), self._options)
+            self._attached.append(media)
+            common.tell(f"attached {media}")
         elif command == "/send":
             self._answer(self._attached)
         elif command == "/undo" and self._attached:
@@ -86,17 +88,6 @@ class Conversation:
             common.tell(HELP)
         else:
             raise Error(f"there is no command {command}; see /help")
-
-    def _attach(self, media: Image | Audio | Video) -> None:
-        if isinstance(media, Video):  # a frame is not sliced, as a picture would be
-            slices = self._options.max_slices or 1
-            self._attached += [
-                Image(part.pixels, slices) if isinstance(part, Image) else part
-                for part in media.parts()
-            ]
-        else:
-            self._attached.append(media)
-        common.tell(f"attached {media}")
 
     def _answer(self, parts: list[Part]) -> None:
         options, session = self._options, self._session

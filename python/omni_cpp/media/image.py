@@ -59,6 +59,18 @@ class Image:
         return f"<Image {self.pixels.shape[1]} x {self.pixels.shape[0]}>"
 
 
+class _UnknownFormat(MediaError):
+    pass
+
+
+def is_picture(file: BinaryIO) -> bool:
+    try:
+        _open(file)
+    except _UnknownFormat:
+        return False
+    return True
+
+
 def _open(file: BinaryIO) -> PIL.Image.Image:
     import PIL.Image
 
@@ -75,7 +87,7 @@ def _open(file: BinaryIO) -> PIL.Image.Image:
             ) from None
         except PIL.UnidentifiedImageError:
             cure = "" if "HEIF" in formats else " (HEIC needs `pip install 'omni-cpp[heic]'`)"
-            raise MediaError(
+            raise _UnknownFormat(
                 f"it is cut off or not a picture of a known format; save it as JPEG or PNG{cure}"
             ) from None
         finally:

@@ -53,15 +53,21 @@ class Video:
     @cached_property
     def duration(self) -> float:
         """In seconds. Headers may not say, so this reads through the file without decoding it."""
+        picture_end, sound_end = self._ends
+        sound_outlasts = not self.has_picture or sound_end > picture_end + SLACK_SECONDS
+        duration = sound_end if sound_outlasts else picture_end
+        with reporting(self._source.name):
+            limits.check_duration(duration)
+        return duration
+
+    @cached_property
+    def _ends(self) -> tuple[float, float]:
+        """Of the picture track and of the sound track."""
         with reporting(self._source.name):
             with Recording(self._source) as recording:
                 picture_end = recording.measure(recording.picture)
             with Recording(self._source) as recording:
-                sound_end = recording.measure(recording.sound)
-            sound_outlasts = not self.has_picture or sound_end > picture_end + SLACK_SECONDS
-            duration = sound_end if sound_outlasts else picture_end
-            limits.check_duration(duration)
-            return duration
+                return picture_end, recording.measure(recording.sound)
 
     def seconds(self) -> Iterator[tuple[Image | Audio, ...]]:
         """Yields each second's frames, then its 16,000 samples of sound."""

@@ -1,0 +1,303 @@
+"""MiniCPM-o 4.5's prompts, laid out as session/prompt.cpp does, but from sizes alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from omni_cpp import presets
+from omni_cpp._native import media
+from omni_cpp.errors import Error
+from omni_cpp.media import Audio, limits, schedule
+from omni_cpp.media.pcm import NO_SAMPLES, RATE
+from omni_cpp.media.recording import SLACK_SECONDS
+from omni_cpp.media.video import MIN_LAST_SAMPLES
+from omni_cpp.options import choose, utf8
+from omni_cpp.planning.extent import Extent, check_number
+from omni_cpp.planning.outline import FLOW_STEPS, Outline
+from omni_cpp.planning.result import InputPlan, Memory, Plan, Size, Span
+from omni_cpp.voice import Voice
+
+NAME = "minicpm-o-4.5"
+CONTEXTS = {"chat": 8192, "duplex": 4096}
+PIECE_SAMPLES = 30 * RATE
+UNIT_RESERVE = 20  # the rows that a unit keeps free for what the model may say
+SPOKEN_ROWS = 5  # <|speak|> and about four tokens, in a second of speech
+FLOW_EXTRA_TOKENS = 78  # beyond the voice's: 50 recent ones and a window
+WORKING_BYTES = 500_000_000  # scratch and the interpreter; docs/planning.md has the measurement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    mode: str = "chat"
+    prompt: str | None = None
+    system: str | None = None
+    speak: bool | None = None
+    voice: Voice | None = None
+    fps: float | None = None
+    stack_frames: int | None = None
+    max_slices: int | None = None
+    context: int | None = None
+    precision: str = "fast"
+    cache: str = "auto"
+
+    def __post_init__(self) -> None:
+        choose("mode", self.mode, CONTEXTS)
+        choose("precision", self.precision, dict.fromkeys(["fast", "exact"]))
+        choose("cache", self.cache, dict.fromkeys(["auto", "8-bit"]))
+        ranges = {"stack_frames": limits.MAX_STACK_FRAMES, "max_slices": 64, "context": 1 << 20}
+        for name, most in ranges.items():
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 1, most)
+        if self.fps is not None:
+            check_number("fps", self.fps, 0.00001, limits.MAX_FPS, whole=False)
+        if not all(isinstance(each, str | None) for each in (self.prompt, self.system)):
+            raise Error("prompt and system must be text")
+        if not isinstance(self.voice, Voice | None):
+            raise Error("voice must be an omni.Voice; use omni.Voice.load(path)")
+
+    @property
+    def speaks(self) -> bool:
+        return self.mode == "duplex" if self.speak is None else self.speak
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A picture, if it has a `size`, or else a sound, from `inputs[input]`."""
+
+    input: int
+    start: float
+    end: float
+    size: Size | None = None
+    samples: int = 0
+    is_stack: bool = False
+
+
+def _joined_rows(samples: int) -> int:
+    pieces, rest = divmod(samples, PIECE_SAMPLES)
+    return pieces * media.audio_row_count(PIECE_SAMPLES) + media.audio_row_count(rest)
+
+
+class Planner:
+    def __init__(self, extents: Sequence[Extent], options: Options, outline: Outline) -> None:
+        self._extents, self._options, self._outline = extents, options, outline
+        self._plan = Plan(NAME, context=options.context or CONTEXTS[options.mode])
+        for each in extents:
+            duration = None if each.kind == "image" else each.duration
+            self._plan.inputs.append(InputPlan(each.name, each.kind, each.size, duration))
+        self._rows = 0
+        self._stretch = ""  # text since the last control token or media, tokenized whole
+        self._clip = outline.clip_samples
+        if options.voice:
+            self._clip = len(options.voice.audio.samples) if options.voice.audio else None
+
+    def plan(self) -> Plan:
+        options, plan = self._options, self._plan
+        if options.mode == "chat":
+            self._chat()
+        else:
+            self._duplex()
+        plan.total_tokens = self._rows
+        plan.memory = self._memory()
+        if (options.prompt or options.system) and not self._outline.tokenizer:
+            plan.notes.append("the text's tokens are estimated; name a model to count them")
+        return plan
+
+    def _add(self, *items: int | str) -> int:
+        """A number is that many control tokens or media rows. Returns the rows so far."""
+        for item in items:
+            if isinstance(item, str):
+                self._stretch += item
+            else:
+                self._rows += item + (
+                    self._outline.count(utf8(self._stretch)) if self._stretch else 0
+                )
+                self._stretch = ""
+        return self._rows
+
+    def _picture(self, part: _Part, slices: int, *, newlines: bool) -> None:
+        outline, extent, shown = (
+            self._outline,
+            self._extents[part.input],
+            self._plan.inputs[part.input],
+        )
+        limit = extent.max_slices or self._options.max_slices or slices
+        cut = media.plan_slices(part.size or (0, 0), limit, outline.view_side, outline.view_patch)
+        views = 1 + cut.columns * cut.rows
+        self._add(views * (1 + outline.view_rows + 1))
+        for _ in range(cut.rows - 1 if newlines else 0):
+            self._add("\n", 0)
+        if not part.is_stack:
+            shown.frames += 1
+            shown.resized = cut.overview
+            if cut.rows:
+                shown.slices, shown.slice_size = (cut.columns, cut.rows), cut.slice
+        tokens = views * outline.view_rows
+        shown.visual_tokens += tokens
+        kind = "stack" if part.is_stack else extent.kind
+        self._plan.timeline.append(Span(part.input, kind, part.start, part.end, tokens))
+
+    def _sound(self, part: _Part, rows: int) -> None:
+        self._add(rows)
+        self._plan.inputs[part.input].audio_tokens += rows
+        self._plan.timeline.append(Span(part.input, "audio", part.start, part.end, rows))
+
+    def _sampling(self, extent: Extent) -> tuple[float, int]:
+        options = self._options
+        return options.fps or extent.fps or 1, options.stack_frames or extent.stack_frames or 1
+
+    def _shot(self, index: int, shot: schedule.Shot) -> list[_Part]:
+        """A frame, and its stack if the track lasts long enough to have one."""
+        extent = self._extents[index]
+        parts = [_Part(index, shot.time, shot.time, extent.size)]
+        times = [time for time in shot.stacked if time + 1e-6 < extent.picture_end]
+        if times and extent.size:
+            size = media.stack_size(extent.size, len(times))
+            parts.append(_Part(index, times[0], times[-1], size, is_stack=True))
+        return parts
+
+    def _chat_parts(self, index: int, extent: Extent) -> Iterator[_Part]:
+        """As `Video.parts` gives them."""
+        if extent.kind != "video" or not extent.size:
+            yield _Part(index, 0, extent.duration, extent.size, extent.samples or 0)
+            return
+        shots = schedule.chat_shots(extent.duration, *self._sampling(extent))
+        for shot, length in zip(shots, schedule.span_lengths(shots, extent.duration), strict=True):
+            frame, *stack = self._shot(index, shot)
+            yield frame
+            if extent.samples is not None:
+                padded = max(length, MIN_LAST_SAMPLES) if shot is shots[-1] else length
+                yield _Part(index, shot.time, shot.time + length / RATE, samples=padded)
+            yield from stack
+
+    def _chat(self) -> None:
+        options, outline, plan = self._options, self._outline, self._plan
+        is_omni = any(extent.kind == "video" for extent in self._extents)
+        separator = "" if is_omni else "\n"
+        if options.speaks and self._clip is not None:
+            before, _, after = presets.system_parts("audio_assistant", voice=Audio(NO_SAMPLES))
+            instruction = after if options.system is None else options.system
+            self._add(1, f"system\n{before}{separator}", 1 + _joined_rows(self._clip) + 1)
+            self._add(f"{separator}{instruction}", 1, "\n")
+        elif options.system is not None:
+            self._add(1, f"system\n{options.system}", 1, "\n")
+
+        parts = [part for pair in enumerate(self._extents) for part in self._chat_parts(*pair)]
+        left = _joined_rows(sum(part.samples for part in parts))  # the clips are encoded as one
+        numbers = itertools.count()
+        self._add(1, "user\n")
+        for part in parts:
+            self._add("" if part is parts[0] else separator)
+            if part.size:
+                if outline.image_ids and not is_omni:
+                    self._add(1, str(next(numbers)), 1)
+                self._picture(part, 1 if is_omni else outline.max_slices, newlines=True)
+            else:
+                rows = min(left, media.audio_row_count(part.samples))
+                left -= rows
+                self._add(2)
+                self._sound(part, rows)
+        self._add(separator + options.prompt if options.prompt else "", 1, "\n")
+        has_sound = any(not part.size for part in parts)
+        self._add(1, "assistant\n", 1, "\n\n", 1, "\n\n", int(options.speaks or has_sound))
+        if plan.context and self._rows >= plan.context:
+            plan.notes.append(
+                f"the prompt leaves no room for a reply in a context of {plan.context:,} rows"
+            )
+
+    def _units(self) -> Iterator[list[_Part]]:
+        """As `Video.seconds` gives them."""
+        (extent,) = self._extents
+        shots = (schedule.nth_shot(index, *self._sampling(extent)) for index in itertools.count())
+        shot = next(shots)
+        padding = SLACK_SECONDS if extent.size else 0
+        outlasts = extent.sound_end > extent.picture_end + padding
+        for second in range(
+            math.ceil((extent.sound_end if outlasts else extent.picture_end) - 1e-6)
+        ):
+            parts = []
+            while extent.size and shot.time < second + 1:
+                if shot.time == second or shot.time + 1e-6 < extent.picture_end:
+                    parts += self._shot(0, shot)
+                shot = next(shots)
+            if extent.samples is not None:
+                parts.append(_Part(0, second, second + 1, samples=RATE))
+            yield parts
+
+    def _duplex(self) -> None:
+        options, plan = self._options, self._plan
+        if len(self._extents) != 1 or self._extents[0].kind == "image" or options.prompt:
+            raise Error("a duplex call is planned from one video or sound, and no prompt")
+        system = presets.duplex_prompt() if options.system is None else options.system
+        self._add(1, f"system\n{system}")
+        if self._clip is not None:
+            self._add("\n", 1 + _joined_rows(self._clip) + 1)
+        head, units = self._add(1), []
+        for parts in self._units():
+            before = self._rows
+            for part in parts:
+                if part.size:
+                    self._picture(part, 1, newlines=False)
+                else:
+                    self._sound(part, media.audio_row_count(RATE))
+            units.append(self._add(3 if parts else 0) - before)  # <unit>, <|listen|> and </unit>
+        if any(units) and plan.context:
+            room = plan.context - head - UNIT_RESERVE
+            plan.slides_after = {
+                "listening": _seconds_within(room, units, 0),
+                "speaking": _seconds_within(room, units, SPOKEN_ROWS),
+            }
+            if room < max(units):
+                plan.notes.append(f"a second does not fit in a context of {plan.context:,} rows")
+
+    def _memory(self) -> Memory:
+        options, outline = self._options, self._outline
+        is_exact = options.precision == "exact"
+        value_bytes = 4 if is_exact else 2
+        weights = sum(
+            sizes[is_exact]
+            for part, sizes in outline.weights.items()
+            if part != "speech" or options.speaks
+        )
+        row_bytes = outline.cache_row * (34 / 32 if options.cache == "8-bit" else value_bytes)
+        state = outline.hearing_cache if options.mode == "duplex" else 0
+        flow = 0
+        if options.speaks:
+            tokens, steps = outline.voice_tokens, outline.flow_steps
+            if options.voice:
+                tokens, steps = len(options.voice.tokens), FLOW_STEPS
+            token_values = outline.conformer_token + steps * outline.estimator_token
+            flow = token_values * (tokens + FLOW_EXTRA_TOKENS)
+            state += outline.tts_cache + flow
+        working = WORKING_BYTES + flow * value_bytes  # the voice keeps a state to start from
+        cache = int(row_bytes) * (self._plan.context or 0)
+        return Memory(weights, working, cache, state * value_bytes)
+
+
+def _seconds_within(room: int, units: Sequence[int], spoken: int) -> int:
+    """How many seconds enter before one must leave, if the input goes round and round."""
+    rows = itertools.cycle(unit + spoken if unit else 0 for unit in units)
+    totals = enumerate(itertools.accumulate(rows))
+    return next(seconds for seconds, total in totals if total - spoken > room)
+
+
+def cheaper(extents: Sequence[Extent], options: Options) -> list[dict[str, float]]:
+    """Options of falling cost: fewer slices, then no stacks, then fewer frames."""
+    videos = [each for each in extents if each.kind == "video"]
+    is_sliced = options.mode == "chat" and not videos
+    most = options.max_slices or (Outline.max_slices if is_sliced else 1)
+    if not videos:
+        return [{"max_slices": slices} for slices in range(most, 0, -1)]
+    fps = options.fps or max(each.fps or 1 for each in videos)
+    stack = options.stack_frames or max(each.stack_frames or 1 for each in videos)
+    steps = [(slices, stack, fps) for slices in range(most, 0, -1)] + [(1, 1, fps)]
+    steps += [(1, 1, rate) for rate in _round_rates() if rate < fps]
+    names = ("max_slices", "stack_frames", "fps")
+    return [dict(zip(names, step, strict=True)) for step in steps]
+
+
+def _round_rates() -> list[float]:
+    """From 99 down to 0.00001, with two digits."""
+    return [digits / 10**places for places in range(7) for digits in range(99, 9, -1)]
