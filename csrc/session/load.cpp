@@ -4,6 +4,7 @@
 #include "base/digest.h"
 #include "models/defaults.h"
 #include "session/memory_plan.h"
+#include "session/vocabulary.h"
 
 namespace omni {
 namespace {
@@ -61,16 +62,7 @@ void check_sizes(const GgufFile* file, int size, const GgufFile* other, int othe
 }  // namespace
 
 void Model::read_vocabulary(const GgufFile& file) {
-  const auto tokens = file.texts("tokenizer.ggml.tokens");
-  const auto types = file.integers("tokenizer.ggml.token_type");
-  const auto merges = file.texts("tokenizer.ggml.merges");
-  if (!tokens || !types || !merges) file.reject("it has no BPE tokenizer, so it is not a decoder");
-  try {
-    tokenizer_.emplace(
-        Vocabulary{*tokens, *types, *merges, file.text("tokenizer.ggml.pre").value_or("")});
-  } catch (const Error& error) {
-    fail(Fault::kModel, file.path(), ": ", error.what());
-  }
+  tokenizer_.emplace(read_tokenizer(file));
   markers_.emplace(*tokenizer_, file);
   const int rows = file.tensor("token_embd.weight", {-1, -1}).shape[0];
   if (rows < tokenizer_->size())
