@@ -43,7 +43,9 @@ def add_model_flags(parser: ArgumentParser, default: str | None = OFFICIAL) -> N
     group.add_argument("--quant", help="which of several decoders (default: Q4_K_M)")
     group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     group.add_argument("--threads", type=int, help="default: all that this process may use")
-    group.add_argument("--precision", choices=["fast", "exact"], default="fast")
+    group.add_argument(
+        "--precision", choices=["fast", "exact"], default="fast", help="exact is float32 throughout"
+    )
     group.add_argument("--cache", choices=["auto", "8-bit"], default="auto", help="the decoder's")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 

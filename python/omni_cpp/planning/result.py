@@ -67,18 +67,22 @@ class Plan:
 
     @property
     def video_tokens(self) -> int:
+        """Of the videos' frames and stacks."""
         return sum(each.visual_tokens for each in self.inputs if each.kind == "video")
 
     @property
     def image_tokens(self) -> int:
+        """Of the pictures."""
         return sum(each.visual_tokens for each in self.inputs if each.kind == "image")
 
     @property
     def audio_tokens(self) -> int:
+        """Of all sound, the videos' too."""
         return sum(each.audio_tokens for each in self.inputs)
 
     @property
     def media_tokens(self) -> int:
+        """The sum of those three: the encoders' rows, without any marker."""
         return self.video_tokens + self.image_tokens + self.audio_tokens
 
     @property
