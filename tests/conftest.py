@@ -81,3 +81,17 @@ def profile(request):
 @pytest.fixture(scope="session")
 def model(model_of, profile):
     return model_of(profile)
+
+
+@pytest.fixture(scope="session")
+def server(tiny_folder, tmp_path_factory):
+    """One `omni-cpp serve` for all the tests that need no flags of their own."""
+    from probing import golden_voice, second
+    from serving import Server
+
+    voices = tmp_path_factory.mktemp("voices")
+    golden_voice("short", audio=second(7)).save(voices / "ada.gguf")
+    flags = ["--voices", voices, "--max-load", 1000, "--max-message-mb", 4]
+    with Server(tiny_folder, *flags, "--allow-origin", "https://Friend.example/") as started:
+        yield started
+        assert "Traceback" not in started.log and "unexpected" not in started.log

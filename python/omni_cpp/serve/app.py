@@ -1,0 +1,84 @@
+"""The ASGI application of either role."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+from omni_cpp.errors import Error
+from omni_cpp.serve import openai_api, realtime, workers
+from omni_cpp.serve.faults import Refusal, to_refusal
+from omni_cpp.serve.guard import Guard
+from omni_cpp.serve.responses import JSON, refuse, to_json
+from omni_cpp.serve.service import Host, Service
+
+PAGE = Path(__file__).parent / "page"
+_PAGE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def make_app(host: Host) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(Guard, settings=host.settings, metrics=host.metrics)
+    if origins := host.settings.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    for kind in (Error, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, _refuse)
+
+    @app.get("/health")
+    async def health() -> Response:
+        is_draining = host.admission.is_draining
+        body = {"status": "draining" if is_draining else "healthy", "timestamp": time.time()}
+        return Response(to_json(body), 503 if is_draining else 200, media_type=JSON)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(host.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    if isinstance(host, Service):
+        app.include_router(realtime.routes(host))
+        app.include_router(openai_api.routes(host))
+        _add_page(app)
+    else:
+        app.include_router(workers.routes(host.towers, host.admission, host.settings))
+    return app
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return refuse(Refusal(error.detail, error.status_code))
+    if isinstance(error, ClientDisconnect):
+        return refuse(Refusal("the request was cut off"))
+    return refuse(to_refusal(error))
+
+
+def _add_page(app: FastAPI) -> None:
+    files = {file.name: file.read_bytes() for file in PAGE.iterdir() if file.suffix in _PAGE_TYPES}
+
+    @app.get("/page/{name}")
+    async def page_file(name: str) -> Response:
+        if name not in files:
+            raise Refusal("Not Found", 404)
+        return Response(files[name], 200, _PAGE_HEADERS, _PAGE_TYPES[Path(name).suffix])
+
+    @app.get("/")
+    async def page() -> Response:
+        return await page_file("index.html")

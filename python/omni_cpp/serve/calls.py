@@ -1,0 +1,166 @@
+"""A live call: its input is gathered into units of a second, and each has a deadline."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from omni_cpp._native import runtime
+from omni_cpp.events import Event, Speech, Stats
+from omni_cpp.media import Audio, Image
+from omni_cpp.media.pcm import NO_SAMPLES, RATE, Resampler, Samples
+from omni_cpp.options import Sampling
+from omni_cpp.parts import Part
+from omni_cpp.serve import intake
+from omni_cpp.serve.admission import Ticket
+from omni_cpp.serve.prompt import Views
+from omni_cpp.serve.replies import Usage
+from omni_cpp.serve.request import Media, VoiceChoice
+from omni_cpp.serve.tasks import in_thread
+from omni_cpp.session import Session
+
+if TYPE_CHECKING:
+    from omni_cpp.serve.service import Service
+
+MAX_MESSAGE_SECONDS = 30
+# A caller who sends faster than it could speak gets later and later deadlines, and past this lead
+# none. They move a little slower than the clock, so that a lead wears off.
+MAX_LEAD_SECONDS = 4
+DEADLINE_STEP = 0.9
+_RESAMPLER_DELAY = 64  # samples, made up for so that a second in is still a unit out
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallOptions:
+    system: str | None = None
+    voice: VoiceChoice = field(default_factory=VoiceChoice)
+    speak: bool = True
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int | None = None
+    rate: int = RATE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    audio: Media
+    frames: Sequence[Media] = ()
+    force_listen: bool = False
+    arrival: float  # by time.monotonic
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What the model made of one second."""
+
+    events: list[Event]
+    usage: Usage
+    stats: Stats
+    views: int
+    context_length: int
+
+
+class Call:
+    def __init__(self, service: Service, ticket: Ticket, options: CallOptions) -> None:
+        self._service, self._ticket, self._options = service, ticket, options
+        self._caller = runtime.Caller(service.scheduler)
+        self._session: Session | None = None
+        self._resampler = Resampler(options.rate)
+        self._due = -math.inf
+        self._opening = Usage()  # the system prompt, which the first unit accounts for
+        # What waits for the next unit.
+        self._samples = NO_SAMPLES if options.rate == RATE else np.zeros(_RESAMPLER_DELAY, "f4")
+        self._frames: Sequence[Media] = ()
+        self._force_listen = False
+
+    async def open(self) -> None:
+        self._service.replies.make_room()
+        await in_thread(self._open, self._caller.leave)
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+    async def take(self, given: Input) -> AsyncGenerator[Unit, None]:
+        """Answers each second that `given` completes."""
+        heard = intake.samples(given.audio, MAX_MESSAGE_SECONDS * self._options.rate)
+        self._samples = np.concatenate([self._samples, self._resampler.push(heard)])
+        self._frames = given.frames or self._frames
+        self._force_listen |= given.force_listen
+        while len(self._samples) >= RATE:
+            second, self._samples = self._samples[:RATE], self._samples[RATE:]
+            yield await self._answer(second, given.arrival)
+
+    async def _answer(self, second: Samples, arrival: float) -> Unit:
+        service = self._service
+        pictures, views = await self._look() if self._frames else ([], 0)
+        parts = [*pictures, Audio(second)]
+        force_listen, self._force_listen, self._frames = self._force_listen, False, ()
+
+        due = max(arrival + 1, self._due + DEADLINE_STEP)
+        is_promised = due <= time.monotonic() + MAX_LEAD_SECONDS
+        is_promised = is_promised and service.admission.widen(self._ticket, views)
+        if is_promised:
+            self._due = due
+        self._caller.set_deadline(due - time.monotonic() if is_promised else None)
+        unit = await in_thread(lambda: self._step(parts, views, force_listen), self._caller.leave)
+
+        now = time.monotonic()
+        service.metrics.unit_seconds.observe(now - arrival)
+        service.metrics.missed_deadlines.inc(now > due)
+        service.admission.costs.observe(unit.stats.stages, views, unit.usage.spoken > 0)
+        service.admission.admit()
+        return unit
+
+    async def _look(self) -> tuple[list[Part], int]:
+        """The frames, and their number of views. Only a server without the tower sends them out."""
+        encoders, arrival = self._service.encoders, time.monotonic()
+        sight = await encoders.sight()
+
+        def decode() -> list[Image]:
+            return [intake.picture(frame, intake.MAX_FRAME_PIXELS) for frame in self._frames]
+
+        images = await in_thread(decode)
+        if encoders.towers.sight:
+            plans = (sight.plan(image, image.max_slices or 1) for image in images)
+            return list(images), sum(1 + plan.columns * plan.rows for plan in plans)
+        cut = await in_thread(lambda: [Views.cut(image, 1, sight) for image in images])
+        jobs = [job for views in cut for job in views.jobs]
+        rows = iter(await encoders.encode(jobs, keep=False))
+        self._service.metrics.media_wait_seconds.observe(time.monotonic() - arrival)
+        return [views.part(rows) for views in cut], len(jobs)
+
+    # What follows runs in a thread.
+
+    def _open(self) -> None:
+        service, options = self._service, self._options
+        self._session = service.model._open(
+            "duplex",
+            service.voices.find(options.voice, options.speak),
+            options.seed,
+            caller=self._caller,
+            system=options.system,
+            speak=options.speak,
+            sampling=options.sampling,
+            context=service.settings.call_context,
+        )
+        # Without a deadline, so that a long prompt delays no call that is under way.
+        self._session._native.catch_up()
+        self._opening.count(self._session._native.rows)
+
+    def _step(self, parts: list[Part], views: int, force_listen: bool) -> Unit:
+        session = self._session
+        assert session
+        usage, self._opening = self._opening, Usage()
+        session.prefill(*parts)
+        rows = session._native.rows
+        usage.count(rows[np.flatnonzero(rows == self._service.unit_token)[-1] :])
+        events = list(session.generate(force_listen=force_listen))
+        self._caller.set_deadline(None)  # so that nobody waits for a next step
+        usage.written = len(session.tokens)
+        usage.spoken = sum(len(event.tokens) for event in events if isinstance(event, Speech))
+        return Unit(events, usage, session.stats, views, session.context_length)

@@ -1,0 +1,88 @@
+"""A WebSocket of JSON messages, with a bound on what waits in either direction."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.schema import parse_object
+from omni_cpp.serve.tasks import within
+
+BACKLOG_BYTES = 16 << 20  # past this, the client's messages stay unread
+_MESSAGE_BYTES = 1024  # what one takes beside its text
+
+
+class Ending(Exception):
+    """`reason` is the server's word for it, and `stated` the client's own, if any."""
+
+    def __init__(self, reason: str, stated: object = None) -> None:
+        self.reason = reason
+        self.stated = stated[:200] if isinstance(stated, str) and stated else reason
+
+
+class Gone(Ending):
+    """Nothing more can be sent."""
+
+
+@dataclass(frozen=True)
+class Received:
+    message: dict[str, Any]
+    arrival: float  # by time.monotonic
+    size: int
+
+
+class Channel:
+    def __init__(self, socket: WebSocket, idle_seconds: float) -> None:
+        self._socket = socket
+        self._idle_seconds = idle_seconds
+        self._backlog: asyncio.Queue[Received] = asyncio.Queue()
+        self._backlog_bytes = 0
+        self._was_taken = asyncio.Event()
+
+    async def listen(self) -> NoReturn:
+        """Reads ahead of the work, so that a client who leaves is noticed at once."""
+        while True:
+            frame = await self._socket.receive()
+            if frame["type"] == "websocket.disconnect":
+                raise Gone("disconnected")
+            if frame.get("text") is None:
+                raise Refusal("messages must be text frames of JSON")
+            message = parse_object(frame["text"])
+            if message.get("type") == "session.close":
+                raise Ending("client_closed", message.get("reason"))
+            size = len(frame["text"]) + _MESSAGE_BYTES
+            self._backlog.put_nowait(Received(message, time.monotonic(), size))
+            self._backlog_bytes += size
+            del frame, message
+            while self._backlog_bytes > BACKLOG_BYTES:
+                self._was_taken.clear()
+                await self._was_taken.wait()
+
+    async def expect(self, kind: str) -> Received:
+        received = await within(self._idle_seconds, self._backlog.get(), Ending("timeout"))
+        self._backlog_bytes -= received.size
+        self._was_taken.set()
+        if (found := received.message.get("type")) != kind:
+            raise Refusal(f"expected a message of type {kind}, not {found!r:.60}")
+        return received
+
+    async def send(self, event: dict[str, Any]) -> None:
+        """Waits while the client is behind with reading. Empty fields are left out."""
+        fields = {name: value for name, value in event.items() if value is not None}
+        text = json.dumps(fields | {"server_send_ts": time.time()}, separators=(",", ":"))
+        await self._deliver({"type": "websocket.send", "text": text})
+
+    async def close(self, code: int) -> None:
+        await self._deliver({"type": "websocket.close", "code": code})
+
+    async def _deliver(self, frame: dict[str, Any]) -> None:
+        try:
+            await within(self._idle_seconds, self._socket.send(frame), Gone("slow_reader"))
+        except (WebSocketDisconnect, RuntimeError, OSError):
+            raise Gone("disconnected") from None

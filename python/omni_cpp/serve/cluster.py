@@ -1,0 +1,177 @@
+"""The same application on Ray Serve, as encoder and conversation replicas that scale apart."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from fastapi import FastAPI
+
+from omni_cpp.errors import Error
+from omni_cpp.serve import process, workers
+from omni_cpp.serve.app import make_app
+from omni_cpp.serve.service import Service, encoder_host
+from omni_cpp.serve.settings import Settings
+from omni_cpp.serve.tasks import in_thread
+from omni_cpp.serve.towers import Description, Identity, Job, Rows
+
+APPLICATION = "omni-cpp"
+ROLES = ("conversation", "encoder")
+ATTEMPTS = 3  # at a job whose replica dies under it
+
+T = TypeVar("T")
+
+
+def _ray(module: str = "ray") -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(f"--ray needs {error.name}; pip install 'omni-cpp[ray]'") from None
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="omni-cpp: %(message)s")
+    logging.getLogger("omni_cpp").setLevel(logging.INFO)
+
+
+class Encoder:
+    def __init__(self, settings: Settings) -> None:
+        _log_to_stderr()
+        self._towers = encoder_host(settings).towers
+        self._description = workers.describe(self._towers)
+
+    async def describe(self) -> Description:
+        return self._description
+
+    async def encode(self, job: Job, identity: Identity) -> Rows:
+        return await workers.encode_as(self._towers, job, identity)
+
+
+class _Encoders:
+    """All the encoder replicas as one worker. Ray picks among them."""
+
+    name = "deployment"
+    width = 8
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    async def describe(self) -> Description:
+        return await self._retried(lambda: self._handle.describe.remote())
+
+    async def encode(self, job: Job, identity: Identity) -> Rows:
+        return await self._retried(lambda: self._handle.encode.remote(job, identity))
+
+    @staticmethod
+    async def _retried(call: Callable[[], Awaitable[T]]) -> T:
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return await call()
+            except _ray("ray.exceptions").RayActorError:
+                continue
+        return await call()
+
+
+class Conversation:
+    def __init__(self, settings: Settings, encoders: Any) -> None:
+        _log_to_stderr()
+        self._settings, self._encoders = settings, _Encoders(encoders)
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        service = await in_thread(lambda: Service(self._settings, [self._encoders]))
+        await service.start()
+        return make_app(service)
+
+
+def read_options(path: str | None) -> dict[str, dict[str, Any]]:
+    """By role, the keywords of Ray's `serve.deployment`."""
+    try:
+        given = (yaml.safe_load(Path(path).read_bytes()) if path else None) or {}
+    except OSError as error:
+        raise Error(f"{path}: cannot read it ({error.strerror}); check the path") from None
+    except yaml.YAMLError as error:
+        raise Error(f"{path}: it is not YAML in UTF-8 ({' '.join(str(error).split())})") from None
+    if not isinstance(given, dict) or not all(
+        role in ROLES and isinstance(options or {}, dict) for role, options in given.items()
+    ):
+        raise Error(f"{path}: give Ray's deployment options under 'conversation:' and 'encoder:'")
+    return {role: given.get(role) or {} for role in ROLES}
+
+
+def build(settings: Settings, options: Mapping[str, Mapping[str, Any]]) -> Any:
+    """The application, not yet deployed."""
+    serve = _ray("ray.serve")
+
+    def deployment(role: str, target: type, max_ongoing_requests: int) -> Any:
+        usual = {
+            "max_ongoing_requests": max_ongoing_requests,
+            "graceful_shutdown_timeout_s": settings.drain_seconds,
+            "logging_config": {"enable_access_log": False},
+        }
+        try:
+            return serve.deployment(target, name=role, **{**usual, **options[role]})
+        except (TypeError, ValueError) as error:
+            raise Error(
+                f"{settings.ray_config}: Ray refuses the {role}'s options: {error}"
+            ) from None
+
+    # Ray would hold a call beyond this number in silence, where a replica queues or refuses it.
+    # Beside the two queues, there is room for idle chats and for requests that take no seat.
+    connections = 2 * (settings.max_calls + settings.max_replies + 2 * settings.max_queue)
+    encoders = deployment("encoder", Encoder, workers.HttpWorker.width).bind(settings)
+    ingress = serve.ingress()(Conversation)
+    return deployment("conversation", ingress, connections).bind(settings, encoders)
+
+
+def serve(settings: Settings, announce: Callable[[str], None]) -> None:
+    """Deploys the application, and removes it after SIGTERM or SIGINT."""
+    options = read_options(settings.ray_config)
+    port = settings.port
+    if settings.ray_address:
+        process.resolve(settings)
+    else:
+        process.check_tls(settings)
+        with process.bind(settings) as listener:
+            port = listener.getsockname()[1]
+    http: dict[str, Any] = {"host": settings.host, "port": port}
+    if settings.tls_cert:
+        http["ssl_certfile"] = os.path.abspath(settings.tls_cert)
+        http["ssl_keyfile"] = os.path.abspath(settings.tls_key or settings.tls_cert)
+
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    application = build(_with_full_paths(settings), options)
+    ray, ray_serve = _ray(), _ray("ray.serve")
+    try:
+        ray.init(settings.ray_address or "local", include_dashboard=False)
+    except (ConnectionError, ValueError) as error:
+        raise Error(f"cannot join Ray ({error}); check --ray-address") from None
+    try:
+        ray_serve.start(http_options=http, logging_config={"enable_access_log": False})
+        try:
+            ray_serve.run(application, name=APPLICATION)
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise Error(f"the replicas could not start: {cause}") from None
+        signalled = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: signalled.set())
+        announce(process.url_of(settings, port))
+        signalled.wait()
+    finally:
+        ray_serve.delete(APPLICATION)
+        ray.shutdown()
+
+
+def _with_full_paths(settings: Settings) -> Settings:
+    """A replica may have another working folder."""
+    model = os.path.abspath(settings.model) if os.path.exists(settings.model) else settings.model
+    voices = settings.voices and os.path.abspath(settings.voices)
+    return replace(settings, model=model, voices=voices)

@@ -1,0 +1,237 @@
+"""OpenAI's API: models, chat completions, speech and transcriptions."""
+
+from __future__ import annotations
+
+import base64
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+from starlette.datastructures import UploadFile
+
+from omni_cpp.events import Reasoning, Speech, Text
+from omni_cpp.media.pcm import NO_SAMPLES, Samples
+from omni_cpp.serve import sound_formats
+from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.openai_messages import Completion, Recital, Transcription
+from omni_cpp.serve.replies import Finished, Progress, Started, Usage
+from omni_cpp.serve.responses import EVENTS, JSON, Produced, to_event, to_json
+from omni_cpp.serve.schema import parse_object, read
+from omni_cpp.serve.service import Service
+from omni_cpp.serve.tasks import in_thread
+
+KEPT_TRANSCRIPTS = 1024  # of spoken replies, which a follow-up may name by their id alone
+TRANSCRIPT_SECONDS = 3600
+
+Events = AsyncGenerator[Progress, None]
+Chunks = AsyncGenerator[bytes, None]
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+    transcripts: OrderedDict[str, str] = OrderedDict()
+    card = {
+        "id": service.name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "omni-cpp",
+    }
+
+    def respond(chunks: Chunks, media_type: str) -> Response:
+        return Produced(chunks, media_type, service.settings.idle_seconds)
+
+    @router.get("/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != service.name:
+            raise Refusal(f"this server has only {service.name}", 404, "model_not_found", "model")
+        return card
+
+    @router.get("/audio/voices")
+    async def voices() -> dict[str, Any]:
+        return {"voices": service.voices.names}
+
+    @router.post("/chat/completions")
+    async def complete(http: HttpRequest) -> Response:
+        body = parse_object(await http.body())
+        Completion.check_supported(body)
+        asked = read(Completion, body)
+        events = service.replies.answer(asked.to_request(transcripts))
+        answer = _Answer(asked, service.name, transcripts)
+        if asked.stream:
+            return respond(answer.streamed(events), EVENTS)
+        return respond(answer.whole(events), JSON)
+
+    @router.post("/audio/speech")
+    async def speak(http: HttpRequest) -> Response:
+        asked = read(Recital, parse_object(await http.body()))
+        events = service.replies.answer(asked.to_request())
+        return respond(_speech(asked, events), sound_formats.MEDIA_TYPES[asked.response_format])
+
+    @router.post("/audio/transcriptions")
+    async def transcribe(http: HttpRequest) -> Response:
+        async with http.form(max_files=1) as form:
+            asked, file = read(Transcription, dict(form)), form.get("file")
+            if not isinstance(file, UploadFile):
+                raise Refusal("file: upload the recording as multipart/form-data", param="file")
+            events = service.replies.answer(asked.to_request(await file.read()))
+        media_type = JSON if asked.response_format == "json" else "text/plain"
+        return respond(_transcript(asked, events), EVENTS if asked.stream else media_type)
+
+    return router
+
+
+@dataclass
+class _Collected:
+    reasoning: str = ""
+    pieces: list[Samples] = field(default_factory=lambda: [NO_SAMPLES])
+    end: Finished = field(default_factory=Finished)
+
+
+async def _collect(events: Events) -> _Collected:
+    whole = _Collected()
+    async with aclosing(events):
+        async for event in events:
+            match event:
+                case Reasoning(text):
+                    whole.reasoning += text
+                case Speech(samples):
+                    whole.pieces.append(samples)
+                case Finished():
+                    whole.end = event
+    return whole
+
+
+class _Answer:
+    def __init__(self, asked: Completion, model: str, transcripts: OrderedDict[str, str]) -> None:
+        self._asked, self._transcripts = asked, transcripts
+        self._speaks = "audio" in asked.modalities
+        self._audio_id = f"audio_{secrets.token_hex(12)}"
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self, events: Events) -> Chunks:
+        whole = await _collect(events)
+        message: dict[str, Any] = {"role": "assistant", "content": whole.end.text}
+        if whole.reasoning:
+            message["reasoning_content"] = whole.reasoning.rstrip("\n")
+        if self._speaks:
+            samples, name = np.concatenate(whole.pieces), self._asked.audio.format or "wav"
+            sound = await in_thread(lambda: sound_formats.to_format(samples, name))
+            message["audio"] = {
+                "id": self._audio_id,
+                "data": base64.b64encode(sound).decode(),
+                "transcript": whole.end.text,
+                "expires_at": self._keep(whole.end.text),
+            }
+        choice = {"index": 0, "message": message, "finish_reason": _reason(whole.end)}
+        fields = {"object": "chat.completion", "choices": [choice]}
+        yield to_json(self._head | fields | {"usage": _usage(whole.end.usage)})
+
+    async def streamed(self, events: Events) -> Chunks:
+        async with aclosing(events):
+            async for event in events:
+                match event:
+                    case Started():
+                        audio = {"id": self._audio_id}
+                        yield self._delta({"role": "assistant", "content": ""}, audio)
+                    case Text(text):
+                        yield self._delta({"content": text}, {"transcript": text})
+                    case Reasoning(text):
+                        yield self._delta({"reasoning_content": text})
+                    case Speech(samples):
+                        data = base64.b64encode(sound_formats.to_pcm(samples)).decode()
+                        yield self._delta({}, {"data": data})
+                    case Finished():
+                        last = {"expires_at": self._keep(event.text)} if self._speaks else None
+                        yield self._delta({}, last, _reason(event))
+                        if self._asked.stream_options.include_usage:
+                            yield self._chunk(choices=[], usage=_usage(event.usage))
+        yield b"data: [DONE]\n\n"
+
+    def _delta(
+        self, delta: dict[str, Any], audio: dict[str, Any] | None = None, reason: str | None = None
+    ) -> bytes:
+        if audio and self._speaks:
+            delta["audio"] = audio
+        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
+
+    def _chunk(self, **fields: Any) -> bytes:
+        return to_event(self._head | {"object": "chat.completion.chunk"} | fields)
+
+    def _keep(self, transcript: str) -> int:
+        self._transcripts[self._audio_id] = transcript
+        if len(self._transcripts) > KEPT_TRANSCRIPTS:
+            self._transcripts.popitem(last=False)
+        return int(time.time()) + TRANSCRIPT_SECONDS
+
+
+def _reason(end: Finished) -> str:
+    return "length" if end.reason == "limit" else "stop"
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    completion = usage.written + usage.spoken
+    return {
+        "prompt_tokens": usage.read,
+        "completion_tokens": completion,
+        "total_tokens": usage.read + completion,
+        "prompt_tokens_details": {
+            "cached_tokens": usage.cached,
+            "audio_tokens": usage.audio,
+            "image_tokens": usage.vision,
+        },
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning,
+            "audio_tokens": usage.spoken,
+        },
+    }
+
+
+async def _speech(asked: Recital, events: Events) -> Chunks:
+    if asked.response_format in ("pcm", "pcm16") and asked.speed == 1:
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, Speech):
+                    yield sound_formats.to_pcm(event.samples)
+        return
+    samples = np.concatenate((await _collect(events)).pieces)
+    yield await in_thread(
+        lambda: sound_formats.to_format(
+            sound_formats.at_speed(samples, asked.speed), asked.response_format
+        )
+    )
+
+
+async def _transcript(asked: Transcription, events: Events) -> Chunks:
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Text) and asked.stream:
+                yield to_event({"type": "transcript.text.delta", "delta": event.text})
+            elif isinstance(event, Finished):
+                end = event
+    usage = {
+        "type": "tokens",
+        "input_tokens": end.usage.read,
+        "output_tokens": end.usage.written,
+        "total_tokens": end.usage.read + end.usage.written,
+    }
+    if asked.stream:
+        yield to_event({"type": "transcript.text.done", "text": end.text, "usage": usage})
+    elif asked.response_format == "json":
+        yield to_json({"text": end.text, "usage": usage})
+    else:
+        yield end.text.encode()

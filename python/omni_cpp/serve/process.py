@@ -1,0 +1,136 @@
+"""The server as one process: its socket, and its start and end."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+
+from omni_cpp.errors import Error
+from omni_cpp.serve.app import make_app
+from omni_cpp.serve.service import Host, Service, encoder_host
+from omni_cpp.serve.settings import Settings
+
+_FAREWELL_SECONDS = 2  # for the last events to reach their clients
+
+_log = logging.getLogger("omni_cpp")
+
+
+def resolve(settings: Settings) -> tuple[socket.AddressFamily, Any]:
+    """The address to listen on, if that is safe."""
+    try:
+        family, *_, address = socket.getaddrinfo(
+            settings.host, settings.port, type=socket.SOCK_STREAM
+        )[0]
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(settings, error) from None
+    is_local = ipaddress.ip_address(address[0]).is_loopback
+    if not (is_local or settings.api_key or settings.allow_anonymous):
+        raise Error(
+            f"anyone who can reach {settings.host} could use the model; "
+            "set --api-key, or allow that with --allow-anonymous"
+        )
+    return family, address
+
+
+def bind(settings: Settings) -> socket.socket:
+    """Takes the address, before the long wait for the model. Nothing can connect yet."""
+    family, address = resolve(settings)
+    try:
+        # Only if the protocol is named does asyncio turn off the delay of small packets.
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise _cannot_listen(settings, error) from None
+    return listener
+
+
+def _cannot_listen(settings: Settings, error: Exception) -> Error:
+    cause = getattr(error, "strerror", error)
+    return Error(
+        f"cannot listen on {settings.host}:{settings.port} ({cause}); "
+        "choose another --host or --port"
+    )
+
+
+def check_tls(settings: Settings) -> None:
+    if settings.tls_cert:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        except OSError as error:
+            raise Error(
+                f"{settings.tls_cert}: cannot use this certificate and its key "
+                f"({error.strerror}); give PEM files that belong together, without a password"
+            ) from None
+
+
+def url_of(settings: Settings, port: int) -> str:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    return f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
+
+
+def serve(settings: Settings, announce: Callable[[str], None]) -> None:
+    """Returns after SIGTERM or SIGINT. `announce` is given the URL once it answers."""
+    check_tls(settings)
+    with bind(settings) as listener:
+        host = encoder_host(settings) if settings.role == "encoder" else Service(settings)
+        asyncio.run(_run(host, listener, announce))
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's own handlers would cut every call off
+
+
+async def _run(host: Host, listener: socket.socket, announce: Callable[[str], None]) -> None:
+    settings = host.settings
+    await host.start()
+    config = uvicorn.Config(
+        make_app(host),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        proxy_headers=False,
+        server_header=False,
+        ws_max_size=settings.max_message_bytes,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=settings.idle_seconds,
+        timeout_graceful_shutdown=_FAREWELL_SECONDS,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    server, signalled = _Server(config), asyncio.Event()
+
+    def on_signal() -> None:
+        (host.is_closing if signalled.is_set() else signalled).set()
+
+    async def stop_when_told() -> None:
+        await signalled.wait()
+        _log.info("draining for up to %g s; a second signal stops now", settings.drain_seconds)
+        await host.drain()
+        await asyncio.wait([asyncio.ensure_future(_emptied(server))], timeout=_FAREWELL_SECONDS)
+        server.should_exit = True
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    stopping = asyncio.create_task(stop_when_told())
+    listener.listen(config.backlog)
+    announce(url_of(settings, listener.getsockname()[1]))
+    await server.serve([listener])
+    stopping.cancel()
+
+
+async def _emptied(server: uvicorn.Server) -> None:
+    while server.server_state.tasks:
+        await asyncio.sleep(0.02)

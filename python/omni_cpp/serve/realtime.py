@@ -1,0 +1,266 @@
+"""The MiniCPM-o Realtime API, at /v1/realtime and in its /backend form."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from contextlib import ExitStack, aclosing, suppress
+from typing import Any, NoReturn
+
+import numpy as np
+from fastapi import APIRouter, Request, WebSocket
+
+from omni_cpp.events import Listen, Reasoning, Speech, Text, TurnEnd
+from omni_cpp.media.pcm import NO_SAMPLES
+from omni_cpp.serve.admission import Ticket
+from omni_cpp.serve.calls import Call, Unit
+from omni_cpp.serve.channel import Channel, Ending, Gone
+from omni_cpp.serve.faults import Refusal, to_refusal
+from omni_cpp.serve.realtime_messages import (
+    CallAppend,
+    ChatAppend,
+    Init,
+    Payload,
+    write_audio,
+    write_metrics,
+    write_usage,
+)
+from omni_cpp.serve.replies import Finished, Usage
+from omni_cpp.serve.schema import parse_object, read
+from omni_cpp.serve.service import Service
+from omni_cpp.serve.tasks import first_of
+
+PROTOCOL = "map.realtime"
+DELTA = "response.output.delta"
+
+_log = logging.getLogger("omni_cpp")
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    conversations: dict[str, Conversation] = {}
+
+    async def hold(socket: WebSocket, mode: str | None) -> None:
+        await socket.accept(PROTOCOL if PROTOCOL in socket.scope["subprotocols"] else None)
+        conversation = Conversation(service, Channel(socket, service.settings.idle_seconds), mode)
+        conversations[conversation.id] = conversation
+        try:
+            await conversation.run()
+        finally:
+            del conversations[conversation.id]
+
+    @router.websocket("/v1/realtime")
+    async def realtime(socket: WebSocket, mode: str = "video") -> None:
+        if mode in ("chat", "audio", "video"):
+            await hold(socket, mode)
+        else:
+            await socket.close(1008)
+
+    @router.websocket("/backend")
+    async def backend(socket: WebSocket) -> None:
+        await hold(socket, None)
+
+    @router.post("/sessions/{session_id}/close")
+    async def close(session_id: str, request: Request) -> dict[str, Any]:
+        reason = parse_object(await request.body() or "{}").get("reason")
+        conversation = conversations.get(session_id)
+        if conversation is None or conversation.is_free.is_set():
+            raise Refusal("there is no such session, or it is closed", 404)
+        conversation.end(Ending("client_closed", reason))
+        await conversation.is_free.wait()
+        return {"ok": True, "session_id": session_id, "closed": True}
+
+    return router
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+class Conversation:
+    """One connection. Without a `mode` it is on /backend, where the first message names one."""
+
+    def __init__(self, service: Service, channel: Channel, mode: str | None) -> None:
+        self.id = _new_id("sess")
+        self.is_free = asyncio.Event()
+        self._service, self._channel, self._mode = service, channel, mode
+        self._is_backend = mode is None
+        self._ended: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
+        self._usage = Usage()
+        self._steps = 0
+        self._turn_id: str | None = None  # while the model speaks
+
+    def end(self, ending: Ending) -> None:
+        if not self._ended.done():
+            self._ended.set_exception(ending)
+
+    async def run(self) -> None:
+        start = time.monotonic()
+        try:
+            await first_of(self._converse(), self._channel.listen(), self._ended, self._shutdown())
+        except Exception as error:
+            self.is_free.set()
+            outcome = error if isinstance(error, Ending) else to_refusal(error)
+            reason = outcome.reason if isinstance(outcome, Ending) else outcome.code or "fault"
+            self._service.metrics.endings.labels(reason).inc()
+            _log.info(
+                "%s (%s) ended after %.1f s and %d steps: %s",
+                *(self.id[:13], self._mode, time.monotonic() - start, self._steps, reason),
+            )
+            if not isinstance(outcome, Gone):
+                with suppress(Gone):
+                    await self._take_leave(outcome)
+        finally:
+            self.is_free.set()
+
+    async def _shutdown(self) -> NoReturn:
+        await self._service.is_closing.wait()
+        raise Ending("server_shutdown")
+
+    async def _time_limit(self) -> NoReturn:
+        await asyncio.sleep(self._service.settings.max_call_seconds or math.inf)
+        raise Ending("timeout")
+
+    async def _take_leave(self, outcome: Ending | Refusal) -> None:
+        closed = {
+            "type": "session.closed",
+            "session_id": self.id,
+            "usage": write_usage(self._usage),
+        }
+        if isinstance(outcome, Ending):
+            event, code = closed | {"reason": outcome.stated}, 1000
+        elif outcome.code in ("queue_full", "worker_busy"):
+            event, code = {"type": "error", **outcome.body}, 1013
+        else:
+            event = closed | {"reason": "backend_error", "diagnostic": {"message": str(outcome)}}
+            code = 1011 if self._is_backend else 1000
+        await self._channel.send(event)
+        await self._channel.close(code)
+
+    async def _converse(self) -> NoReturn:
+        self._service.admission.check_open()
+        payload = None
+        if self._is_backend:
+            payload = await self._initialization()
+            self._mode = "chat" if payload.mode == "turn_based" else "audio"
+        with ExitStack() as stack:
+            ticket = None if self._mode == "chat" else await self._seat(stack)
+            if payload is None:
+                await self._channel.send({"type": "session.queue_done"})
+                payload = await self._initialization()
+            if ticket is None:
+                await self._chat(payload)
+            call = Call(self._service, ticket, payload.call_options())
+            stack.callback(call.close)
+            await first_of(self._call(call, payload), self._time_limit())
+
+    async def _initialization(self) -> Payload:
+        return read(Init, (await self._channel.expect("session.init")).message).checked()
+
+    async def _seat(self, stack: ExitStack) -> Ticket:
+        service, admission = self._service, self._service.admission
+        if not service.takes_calls:
+            raise Refusal("this is a text-only model, which can only chat")
+        views = int(self._mode == "video")
+        ticket = stack.enter_context(admission.ticket("call", service.call_memory, views))
+        await admission.seat(ticket, self._channel.send, may_wait=not self._is_backend)
+        return ticket
+
+    async def _announce(self, mode: str) -> None:
+        await self._send(
+            "session.created",
+            mode=mode,
+            metrics={"backend": "omni-cpp"},
+            usage=write_usage(self._usage),
+        )
+
+    async def _send(self, event_type: str, **fields: Any) -> None:
+        await self._channel.send({"type": event_type, "session_id": self.id, **fields})
+
+    async def _call(self, call: Call, payload: Payload) -> NoReturn:
+        await call.open()
+        await self._announce("full_duplex")
+        while True:
+            received = await self._channel.expect("input.append")
+            append = read(CallAppend, received.message)
+            async with aclosing(call.take(append.to_input(payload, received.arrival))) as units:
+                async for unit in units:
+                    await self._report(unit, append.input.input_id, received.arrival)
+
+    async def _report(self, unit: Unit, input_id: object, arrival: float) -> None:
+        self._usage += unit.usage
+        waited = time.monotonic() - arrival
+        metrics = write_metrics(unit.stats, unit.usage, unit.context_length, waited)
+        metrics["vision_slices"] = unit.views
+        first = {
+            "usage": write_usage(self._usage),
+            "chunk_usage": write_usage(unit.usage),
+            "chunk_index": self._steps,
+        }
+        self._steps += 1
+        for delta in self._deltas(unit):
+            await self._send(DELTA, **delta, **first, input_id=input_id, metrics=metrics)
+            first = {}
+
+    def _deltas(self, unit: Unit) -> list[dict[str, Any]]:
+        """At least one, so that a client can count on an answer to every second."""
+        listens = any(isinstance(event, Listen) for event in unit.events)
+        endings = [event.reason for event in unit.events if isinstance(event, TurnEnd)]
+        deltas: list[dict[str, Any]] = []
+        if not listens:
+            self._turn_id = self._turn_id or _new_id("resp")
+            text = "".join(event.text for event in unit.events if isinstance(event, Text))
+            pieces = [event.samples for event in unit.events if isinstance(event, Speech)]
+            if text or not (pieces or endings):
+                deltas.append({"kind": "text", "text": text})
+            if pieces:
+                deltas.append({"kind": "audio", "audio": write_audio(np.concatenate(pieces))})
+        turn_id = self._turn_id
+        if listens or endings:
+            deltas.append({"kind": "listen"})
+            if turn_id:  # the makers' SDK takes a `text` here to mean that a turn has ended
+                deltas[-1] |= {"text": "", "interrupted": "interrupted" in endings}
+            self._turn_id = None
+        return [delta | {"response_id": turn_id} for delta in deltas]
+
+    async def _chat(self, payload: Payload) -> NoReturn:
+        await self._announce("turn_based")
+        while True:
+            received = await self._channel.expect("input.append")
+            await self._reply(read(ChatAppend, received.message), payload, received.arrival)
+            self._steps += 1
+
+    async def _reply(self, append: ChatAppend, payload: Payload, arrival: float) -> None:
+        request, streams = append.to_request(payload), append.input.streaming
+        ids = {"response_id": _new_id("resp"), "input_id": append.input.input_id}
+        tell = None if self._is_backend else self._channel.send
+        reasoning, pieces, end = "", [NO_SAMPLES], Finished()
+        async with aclosing(self._service.replies.answer(request, tell)) as events:
+            async for event in events:
+                match event:
+                    case Text(text) if streams:
+                        await self._send(DELTA, kind="text", text=text, **ids)
+                    case Speech(samples) if streams:
+                        await self._send(DELTA, kind="audio", audio=write_audio(samples), **ids)
+                    case Speech(samples):
+                        pieces.append(samples)
+                    case Reasoning(text):
+                        reasoning += text
+                    case Finished():
+                        end = event
+        assert end.stats
+        self._usage += end.usage
+        await self._send(
+            "response.done",
+            text=end.text,
+            reasoning=reasoning or None,
+            audio=write_audio(np.concatenate(pieces)) or None,
+            reason="turn_end",
+            metrics=write_metrics(
+                end.stats, end.usage, end.context_length, time.monotonic() - arrival
+            ),
+            **ids,
+        )

@@ -1,0 +1,275 @@
+"""Answers a request: its media is encoded, it waits for a seat, and a session writes the reply."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_cpp._native import runtime
+from omni_cpp.events import Reasoning, Speech, Stats, Text, TurnEnd
+from omni_cpp.model import Model
+from omni_cpp.parts import passages
+from omni_cpp.serve.admission import Admission
+from omni_cpp.serve.encoders import Encoders
+from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.kept_chats import KeptChats
+from omni_cpp.serve.metrics import Metrics
+from omni_cpp.serve.prompt import History, Prompt, sign_text
+from omni_cpp.serve.request import Media, Request
+from omni_cpp.serve.settings import Settings
+from omni_cpp.serve.tasks import from_thread, in_thread
+from omni_cpp.serve.voices import Voices
+from omni_cpp.session import Session
+from omni_cpp.voice import Voice
+
+DECODERS = 2  # of files, at once; they take cores that the scheduler does not own
+
+_log = logging.getLogger("omni_cpp")
+
+
+@dataclass
+class Usage:
+    """Tokens in and out. Those in are decoder rows."""
+
+    text: int = 0
+    audio: int = 0
+    vision: int = 0
+    cached: int = 0
+    written: int = 0
+    reasoning: int = 0  # among those written
+    spoken: int = 0
+
+    @property
+    def read(self) -> int:
+        return self.text + self.audio + self.vision
+
+    def count(self, rows: NDArray[np.int64]) -> None:
+        """A row's key is its token, or else negative: odd for a picture, and even for sound."""
+        self.text += int((rows >= 0).sum())
+        self.vision += int((rows[rows < 0] % 2).sum())
+        self.audio += int((1 - rows[rows < 0] % 2).sum())
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+@dataclass
+class Started:
+    """The request has been accepted, and the model is at work."""
+
+
+@dataclass
+class Finished:
+    """`reason` is "end", "limit" or "stop"."""
+
+    text: str = ""
+    reason: str = "end"
+    usage: Usage = field(default_factory=Usage)
+    stats: Stats | None = None
+    context_length: int = 0
+
+
+Progress = Started | Text | Reasoning | Speech | Finished
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, holding back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self.held = ""
+        self.has_stopped = False
+
+    def push(self, more: str) -> str:
+        text = self.held + more
+        if found := [text.find(stop) for stop in self._stops if stop in text]:
+            self.held, self.has_stopped = "", True
+            return text[: min(found)]
+        starts = (
+            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
+        )
+        end = next(starts, len(text))
+        self.held = text[end:]
+        return text[:end]
+
+
+@dataclass
+class _Job:
+    request: Request
+    voice: Voice | None
+    history: History
+    signature: str
+    image_ids: bool
+    caller: runtime.Caller
+
+
+class Replies:
+    def __init__(
+        self,
+        model: Model,
+        scheduler: runtime.Scheduler,
+        admission: Admission,
+        encoders: Encoders,
+        voices: Voices,
+        metrics: Metrics,
+        settings: Settings,
+    ) -> None:
+        self._model, self._scheduler, self._admission = model, scheduler, admission
+        self._encoders, self._voices, self._metrics = encoders, voices, metrics
+        self._settings = settings
+        self._kept = KeptChats()
+        self._decoders = asyncio.Semaphore(DECODERS)
+
+    def make_room(self) -> None:
+        """Frees the kept chats whose memory has been given to a seat."""
+        self._kept.trim(self._room())
+
+    async def answer(
+        self, request: Request, tell: Callable[[dict[str, Any]], Awaitable[None]] | None = None
+    ) -> AsyncGenerator[Progress, None]:
+        """`Started`, the reply's events, and `Finished`. Closing it stops the work."""
+        arrival = time.monotonic()
+        if request.speak and not self._model._native.has_speech:
+            raise Refusal("this is a text-only model, which cannot speak")
+        with ExitStack() as stack:
+            stack.callback(self.make_room)
+            memory = self._memory(request.speak)
+            ticket = stack.enter_context(self._admission.ticket("reply", memory))
+            job = await self._prepare(request)  # without a seat, so that it holds up nobody
+            await self._admission.seat(ticket, tell)
+            kept = self._kept.take(job.signature, self._room())
+            self.make_room()
+            is_first = True
+            async with aclosing(from_thread(self._run(job, kept), job.caller.leave)) as events:
+                async for event in events:
+                    if is_first and not isinstance(event, Started):
+                        self._metrics.first_event_seconds.observe(time.monotonic() - arrival)
+                        is_first = False
+                    if isinstance(event, Finished):
+                        self._record(ticket.id, event.usage, time.monotonic() - arrival)
+                    yield event
+
+    def _memory(self, speaks: bool) -> int:
+        return runtime.session_bytes(
+            self._model._native, self._settings.chat_context, False, speaks
+        )
+
+    def _room(self) -> int:
+        spare = max(0, self._admission.spare_memory) // self._memory(False)
+        return min(spare, self._settings.kept_chats)
+
+    async def _prepare(self, request: Request) -> _Job:
+        arrival = time.monotonic()
+        kinds = {p.kind for _, parts in request.messages for p in parts if isinstance(p, Media)}
+        if kinds & {"audio", "samples"} and not self._encoders.towers.hears:
+            raise Refusal("this is a text-only model, which cannot hear")
+        sight = await self._encoders.sight() if kinds & {"image", "video"} else None
+
+        def decode() -> tuple[Voice | None, Prompt]:
+            voice = self._voices.find(request.voice, speaks=True) if request.speak else None
+            has_system = any(role == "system" for role, _ in request.messages[:1])
+            clip = self._voices.clip(voice) if request.speak and not has_system else None
+            return voice, Prompt(request, sight, clip, self._settings.chat_context)
+
+        if kinds:
+            async with self._decoders:
+                voice, prompt = await in_thread(decode)
+        else:
+            voice, prompt = await in_thread(decode)
+        rows = await self._encoders.encode(prompt.jobs)
+        if kinds:
+            self._metrics.media_wait_seconds.observe(time.monotonic() - arrival)
+        history = prompt.history(rows, runtime.row_width(self._model._native))
+        image_ids = sight is not None and sight.image_ids and not request.has_video
+        caller = runtime.Caller(self._scheduler)
+        return _Job(request, voice, history, prompt.signature, image_ids, caller)
+
+    def _record(self, name: str, usage: Usage, seconds: float) -> None:
+        for kind in ("read", "cached", "written", "spoken"):
+            self._metrics.tokens.labels(kind).inc(getattr(usage, kind))
+        _log.info(
+            "reply %s: read %d tokens (%d cached), wrote %d and spoke %d in %.2f s",
+            *(name, usage.read, usage.cached, usage.written, usage.spoken, seconds),
+        )
+
+    # What follows runs in the reply's thread.
+
+    def _open(self, job: _Job, kept: Session | None, speak: bool) -> Session:
+        request = job.request
+        return self._model._open(
+            "chat",
+            job.voice if speak else None,
+            request.seed,
+            caller=job.caller,
+            reuse=kept,
+            system=request.system,
+            speak=speak,
+            sampling=request.sampling,
+            context=self._settings.chat_context,
+            image_ids=job.image_ids,
+            omni_mode=request.omni_mode or request.has_video,
+        )
+
+    def _run(self, job: _Job, kept: Session | None) -> Generator[Progress, None, None]:
+        request, end = job.request, Finished()
+        session = self._open(job, kept, request.speak)
+        try:
+            if request.read_aloud is None:
+                yield from self._write(job, session, end)
+            else:
+                yield Started()
+                end.text = request.read_aloud
+            # A session speaks only a reply that it has finished, so one that was cut is read.
+            if request.speak and (request.read_aloud is not None or end.reason == "stop"):
+                yield from self._recite(session, end)
+            end.stats, end.context_length = session.stats, session.context_length
+        finally:
+            idle = self._open(job, session, speak=False)  # which keeps nothing but its cache
+            self._kept.put(idle, job.signature, sign_text("assistant", end.text))
+        yield end
+
+    def _write(self, job: _Job, session: Session, end: Finished) -> Iterator[Progress]:
+        request, usage, stops = job.request, end.usage, StopFilter(job.request.stop)
+        for role, parts in job.history:
+            session.prefill(*parts, role=role)
+        events = session.generate(
+            max_tokens=request.max_tokens, think=request.think, tts_template=request.tts_template
+        )
+        usage.count(session._native.rows)
+        usage.cached = session._native.fed_rows
+        yield Started()
+        for event in events:
+            if isinstance(event, Text):
+                if text := stops.push(event.text):
+                    end.text += text
+                    yield Text(text, event.tokens)
+                if stops.has_stopped:
+                    end.reason = "stop"
+                    break
+            elif isinstance(event, Reasoning):
+                usage.reasoning += len(event.tokens)
+                yield event
+            elif isinstance(event, Speech):
+                usage.spoken += len(event.tokens)
+                yield event
+            elif isinstance(event, TurnEnd):
+                end.reason = event.reason
+        usage.written = len(session.tokens)
+        if stops.held:
+            end.text += stops.held
+            yield Text(stops.held, [])
+
+    def _recite(self, session: Session, end: Finished) -> Iterator[Progress]:
+        for passage in passages(end.text) if end.text.strip() else []:
+            for event in session._recite(passage):
+                if isinstance(event, Speech):
+                    end.usage.spoken += len(event.tokens)
+                    yield event

@@ -1,0 +1,87 @@
+"""What the operator decides. Each field is a flag of `omni-cpp serve`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni_cpp.errors import Error
+
+# Of the numbers that may be zero. The others must be above it.
+_MAY_BE_ZERO = {"port", "max_queue", "kept_chats", "media_cache_mb", "drain_seconds"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str
+    load: Mapping[str, Any] = field(default_factory=dict)  # the keywords of Model.load
+    voices: str | None = None
+
+    host: str = "127.0.0.1"
+    port: int = 8006
+    api_key: str | None = field(default=None, repr=False)
+    allow_anonymous: bool = False
+    allow_host: Sequence[str] = ()
+    allow_origin: Sequence[str] = ()
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+    max_calls: int = 256
+    max_load: float = 0.8
+    max_replies: int = 8
+    max_queue: int = 64
+    memory_gb: float | None = None
+    call_context: int = 4096
+    chat_context: int = 8192
+    kept_chats: int = 8
+    media_cache_mb: float = 256
+
+    max_message_mb: float = 128
+    idle_seconds: float = 120
+    max_call_seconds: float | None = None
+    drain_seconds: float = 30
+
+    role: str = "conversation"
+    encoder: Sequence[str] = ()
+    language_only: bool = False
+    remote_from: int = 2
+    encoder_seconds: float = 30
+
+    ray: bool = False
+    ray_address: str | None = None
+    ray_config: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, bool) or not isinstance(value, int | float):
+                continue
+            if not (0 < value < 2**31 or (value == 0 and name in _MAY_BE_ZERO)):
+                least = "0 or more" if name in _MAY_BE_ZERO else "above 0"
+                raise Error(f"--{name.replace('_', '-')} cannot be {value}; use a number {least}")
+        if self.port > 65535:
+            raise Error(f"--port cannot be {self.port}; use 0 to 65535")
+        if self.api_key is not None and not all(" " < c <= "~" for c in self.api_key or " "):
+            raise Error("the API key must be printable ASCII without spaces; choose another")
+        if self.tls_key and not self.tls_cert:
+            raise Error("--tls-key needs its certificate; add --tls-cert")
+        if self.role == "encoder" and (self.encoder or self.language_only):
+            raise Error("an encoder runs both towers itself; drop --encoder and --language-only")
+        if (self.ray_address or self.ray_config) and not self.ray:
+            raise Error("--ray-address and --ray-config are for a cluster; add --ray")
+        if self.ray and (self.encoder or self.role == "encoder"):
+            raise Error("Ray starts its own encoders; drop --encoder and --role")
+        if self.ray_address and self.port == 0:
+            raise Error("a free port cannot be picked on other machines; give --port")
+        for url in self.encoder:
+            if not url.startswith(("http://", "https://")):
+                raise Error(f"--encoder cannot be {url!r}; give a URL such as http://HOST:PORT")
+
+    @property
+    def origins(self) -> list[str]:
+        """As browsers spell them."""
+        return [origin.lower().rstrip("/") for origin in self.allow_origin]
+
+    @property
+    def max_message_bytes(self) -> int:
+        return int(self.max_message_mb * 2**20)
