@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import base64
 import io
+import itertools
 import json
 import random
 import statistics
@@ -50,11 +51,19 @@ async def read_metrics(client: httpx.AsyncClient) -> dict[str, float]:
     return sums
 
 
+def noisy_picture(seed: int) -> str:
+    pixels = np.random.default_rng(seed).integers(0, 256, (240, 320, 3), np.uint8)
+    file = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(file, "JPEG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
 @dataclass
 class Tally:
     calls: int = 0
     dropped: int = 0
     spoken_units: int = 0
+    replies: int = 0
     lost: int = 0
     crossed: int = 0
     unit_seconds: list[float] = field(default_factory=list)
@@ -66,13 +75,11 @@ class Line:
     def __init__(self, url: str, number: int, options: argparse.Namespace, tally: Tally) -> None:
         self.options, self.tally = options, tally
         self.random = random.Random(number)
-        self.has_video = number % options.video_every == 0
+        self.has_video = (number + 1) % options.video_every == 0
         mode = "video" if self.has_video else "audio"
         self.url = f"{url.replace('http', 'ws', 1)}/v1/realtime?mode={mode}"
         noise = np.random.default_rng(number)
-        file = io.BytesIO()
-        PIL.Image.fromarray(noise.integers(0, 256, (240, 320, 3), np.uint8)).save(file, "JPEG")
-        self.frames = [base64.b64encode(file.getvalue()).decode()] * self.has_video
+        self.frames = [noisy_picture(number)] * self.has_video
         self.sound = base64.b64encode(noise.normal(0, 0.1, 16000).astype("<f4").tobytes()).decode()
 
     async def run(self, end: float) -> None:
@@ -132,15 +139,28 @@ class Line:
             self.tally.crossed += ids != (session_id, f"{session_id}/{index}")
 
 
+async def ask_about_pictures(client: httpx.AsyncClient, tally: Tally) -> None:
+    """Chat work without a pause, which no cache can spare."""
+    for seed in itertools.count():
+        link = {"url": f"data:image/jpeg;base64,{noisy_picture(seed)}"}
+        message = {"role": "user", "content": [{"type": "image_url", "image_url": link}]}
+        body = {"messages": [message], "min_tokens": 8, "max_tokens": 8}
+        (await client.post("/v1/chat/completions", json=body)).raise_for_status()
+        tally.replies += 1
+
+
 async def hold_calls(url: str, options: argparse.Namespace) -> dict[str, Any]:
     tally, end = Tally(), time.monotonic() + options.seconds
     lines = asyncio.gather(*(Line(url, n, options, tally).run(end) for n in range(options.calls)))
     samples = []
     async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=None) as client:
+        chat = asyncio.create_task(ask_about_pictures(client, tally)) if options.chat else None
         while not lines.done():
             samples.append(await read_metrics(client))
             await asyncio.wait([lines], timeout=1)
         await lines
+        if chat and not chat.cancel():
+            await chat  # which has failed
         await asyncio.sleep(1)
         first, last = samples[0], await read_metrics(client)
 
@@ -194,12 +214,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
     commands = parser.add_subparsers(required=True)
     calls = commands.add_parser("calls", allow_abbrev=False)
-    calls.set_defaults(run=hold_calls, flags=["-m", "synthetic:tiny"])
+    calls.set_defaults(run=hold_calls, flags=["-m", "synthetic:tiny", "--max-load", "8"])
     calls.add_argument("--calls", type=int, default=32)
     calls.add_argument("--seconds", type=float, default=600)
     calls.add_argument("--mean-call", type=float, default=60, help="in seconds")
     calls.add_argument("--speaking", type=float, default=0.1, help="the share of seconds")
     calls.add_argument("--video-every", type=int, default=8, help="one line in this many has video")
+    calls.add_argument("--chat", action="store_true", help="keep the model busy beside the calls")
     replies = commands.add_parser("replies", allow_abbrev=False)
     replies.set_defaults(run=compare_replies, flags=["-m", "synthetic:full"])
     replies.add_argument("--replies", type=int, default=4)

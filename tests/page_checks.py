@@ -137,10 +137,12 @@ def test_a_video_call(page, server):
 
 
 def test_a_call_with_the_screen_and_a_recorded_voice(page):
-    page.set_viewport_size({"width": 1100, "height": 700})
-    page.emulate_media(color_scheme="light")
     page.locator("#recording").set_input_files(kit.MEDIA / "voice.wav")
     page.get_by_role("button", name="Start").click()
+    expect(page.locator("#latency")).to_be_visible()
+    photograph(page, "listening")
+    page.set_viewport_size({"width": 1100, "height": 700})
+    page.emulate_media(color_scheme="light")
     expect(page.locator("#state")).to_have_text("Speaking")
     photograph(page, "voice")
     page.get_by_role("button", name="Screen").click()
@@ -164,6 +166,7 @@ def test_a_chat_with_attachments(page):
     page.get_by_role("tab", name="Chat").click()
     files = [kit.MEDIA / name for name in ("large.png", "question.wav", "clip.mp4")]
     page.locator("#files").set_input_files(files)
+    photograph(page, "attachments")
     page.get_by_label("Message").fill(MARKUP)
     page.get_by_label("Message").press("Enter")
     expect(page.locator(".assistant small")).to_contain_text("First word")

@@ -20,7 +20,8 @@ FILES = {
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/models.md", "docs/planning.md", "docs/sessions.md", "docs/voices.md"],
+    ["README.md"]
+    + [f"docs/{name}.md" for name in ("deployment", "models", "planning", "sessions", "voices")],
 )
 def test_examples(tiny, tmp_path, monkeypatch, page):
     for name, source in FILES.items():

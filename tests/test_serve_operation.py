@@ -14,7 +14,9 @@ import pytest
 from serving import KEY, LISTENING, PATIENCE, Server, complete, encode, eventually, speech, user
 from websockets.exceptions import InvalidStatus
 
+import omni_cpp as omni
 from omni_cpp.cli import main
+from omni_cpp.serve import cluster
 from omni_cpp.serve.admission import Admission, UnitCosts
 from omni_cpp.serve.settings import Settings
 
@@ -212,3 +214,20 @@ def test_tls_and_the_limits_on_a_calls_time(tiny_folder, tmp_path):
             server.process.send_signal(signal.SIGTERM)
             assert chat.ending()[0]["reason"] == "server_shutdown"
         eventually(lambda: server.process.poll() == 0)
+
+
+def test_a_clusters_file_as_people_save_it(tmp_path):
+    text = "# Größe\r\nencoder:\r\n  num_replicas: 2\r\nconversation:\r\n"
+    path = tmp_path / "ray.yaml"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_bytes(text.encode(encoding))
+        assert cluster.read_options(path) == {"conversation": {}, "encoder": {"num_replicas": 2}}
+    for content, cause in [
+        (text.encode("cp1252"), "UTF-8"),
+        (b"encoder:\n\tnum_replicas: 2", "line 2"),
+        (b"encoders: {}", "'encoder:'"),
+        (b"encoder: 2", "'encoder:'"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(omni.Error, match=cause):
+            cluster.read_options(path)

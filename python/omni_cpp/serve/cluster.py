@@ -62,13 +62,14 @@ class _Encoders:
     width = 8
 
     def __init__(self, handle: Any) -> None:
-        self._handle = handle
+        self._describe: Callable[[], Awaitable[Description]] = handle.describe.remote
+        self._encode: Callable[[Job, Identity], Awaitable[Rows]] = handle.encode.remote
 
     async def describe(self) -> Description:
-        return await self._retried(lambda: self._handle.describe.remote())
+        return await self._retried(self._describe)
 
     async def encode(self, job: Job, identity: Identity) -> Rows:
-        return await self._retried(lambda: self._handle.encode.remote(job, identity))
+        return await self._retried(lambda: self._encode(job, identity))
 
     @staticmethod
     async def _retried(call: Callable[[], Awaitable[T]]) -> T:

@@ -268,7 +268,7 @@ class Replies:
             yield Text(stops.held, [])
 
     def _recite(self, session: Session, end: Finished) -> Iterator[Progress]:
-        for passage in passages(end.text) if end.text.strip() else []:
+        for passage in filter(str.strip, passages(end.text)):
             for event in session._recite(passage):
                 if isinstance(event, Speech):
                     end.usage.spoken += len(event.tokens)

@@ -120,6 +120,6 @@ class Service(Host):
             if self.towers.sight:
                 costs.observe(unit(*frames, sound), views=1, spoke=True)
         _log.info(
-            "on %s, a spoken second of a call takes %.2f s, or %.2f s with video",
-            *(model.device, costs.of(0), costs.of(1)),
+            "on %s, a call takes up to %.2f GB, and a spoken second %.2f s, or %.2f s with video",
+            *(model.device, self.call_memory / 1e9, costs.of(0), costs.of(1)),
         )

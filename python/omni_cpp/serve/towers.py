@@ -15,7 +15,7 @@ from omni_cpp.media import Image
 from omni_cpp.model import Model
 from omni_cpp.serve.schema import Fields
 from omni_cpp.serve.tasks import in_thread
-from omni_cpp.sources import _PART_FILES
+from omni_cpp.sources import PART_FILES
 
 Rows = NDArray[np.float32]
 
@@ -98,7 +98,7 @@ class Towers:
         return await in_thread(run, caller.leave)
 
     def _digest(self, part: str) -> str | None:
-        path = self._model._location.folder / _PART_FILES[part][0]
+        path = self._model._location.folder / PART_FILES[part][0]
         if not path.is_file():
             return None
         digest = hashlib.sha256()
