@@ -97,6 +97,10 @@ def test_an_unusable_card_is_never_passed_over_in_silence(chat, card, cause):
     assert cause in said
 
 
+def test_a_card_without_room_for_graphs_launches_singly(chat):
+    assert chat("cuda", "graphs=0")[0] == 0, "the self-check replays a step, and checks its result"
+
+
 def test_a_card_that_is_not_there(chat):
     status, said = chat("cuda:1")
     assert status == 1

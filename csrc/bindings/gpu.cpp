@@ -17,6 +17,7 @@ std::map<std::string, int64_t> counters(const Model& model) {
   return {{"held_bytes", counts.held_bytes.load()},
           {"allocations", counts.allocations},
           {"captures", counts.captures},
+          {"new_steps", counts.new_steps},
           {"waits", counts.waits},
           {"overlapped_waits", counts.overlapped_waits},
           {"single_launches", counts.single_launches},

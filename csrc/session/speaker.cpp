@@ -101,7 +101,7 @@ Steps Speaker::run_call(const Group& group, bool text_eos, Call call, const Sett
   co_await feed;
   const bool overlaps = model_.device().is_on_gpu(Stage::kTts) && !call.cache_window;
   bool started = false;
-  for (int left = call.most_tokens; left > 0 && !draws.ended;) {
+  for (int left = call.most_tokens; started || (left > 0 && !draws.ended);) {
     const size_t full = turn_.windows == 0 ? settings.first_window : Flow::kWindowTokens;
     const int wanted = call.speaks_early ? full - turn_.buffer.size() : left;
     DrawSpeech draw(tts_, call.cache_window ? 1 : std::min(left, wanted));

@@ -58,7 +58,7 @@ int refuse(Status status, std::string why) {
 
 int read_settings() {
   emulator.settings = {{"reverse", 0},     {"memory", 16e9}, {"multiprocessors", 4}, {"cards", 1},
-                       {"capability", 86}, {"idle", 0},      {"faulty", 0}};
+                       {"capability", 86}, {"graphs", 1},    {"faulty", 0}};
   const char* text = std::getenv("OMNI_CPP_EMULATOR");
   std::istringstream list(text ? text : "");
   for (std::string name; std::getline(list, name, '='); list.ignore()) {
@@ -365,7 +365,6 @@ int cuLaunchKernel(Handle handle, unsigned width, unsigned height, unsigned dept
     const auto* first = static_cast<const std::byte*>(arguments[0]);
     return enqueue(stream, [&function, grid,
                             parameters = std::vector(first, first + function.parameter_bytes)] {
-      if (emulator.settings["idle"] != 0) return;
       const bool reverse = emulator.settings["reverse"] != 0;
       emulator.kernel_fault = run_grid(function, grid, parameters.data(), reverse);
     });
@@ -392,7 +391,8 @@ int cuStreamEndCapture(Handle stream, Handle* graph) {
 }
 
 int cuGraphInstantiateWithFlags(Handle* runnable, Handle graph, unsigned long long) {
-  return in_context([&] {
+  return in_context([&]() -> int {
+    if (emulator.settings["graphs"] == 0) return refuse(kOutOfMemory, "out of memory");
     *runnable = new Graph(*static_cast<Graph*>(graph));
     return kSuccess;
   });

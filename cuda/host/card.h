@@ -23,6 +23,7 @@ struct Counters {
   std::atomic<size_t> held_bytes = 0, peak_bytes = 0;  // in the driver's pages
   std::atomic<int64_t> allocations = 0, captures = 0, waits = 0;
   std::atomic<int64_t> overlapped_waits = 0;  // for one stream, while another had work under way
+  std::atomic<int64_t> new_steps = 0;         // long enough for a graph, but not seen before
   std::atomic<int64_t> single_launches = 0, replayed_launches = 0;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
+
 namespace omni::cuda {
 namespace {
 
@@ -59,15 +61,27 @@ Handle Queue::flush() {
     flush_singly();
     return stream_.get();
   }
-  pending_.clear();
   steps_.splice(steps_.begin(), steps_, known);
-  if (!known->graph) known->graph = capture(known->launches);
+  if (!std::exchange(known->was_tried, true)) {
+    try {
+      known->graph = capture(known->launches);
+    } catch (const Error&) {
+      // Memory may be short, or another library may have spoiled the capture. Nothing has run, and
+      // any fault of the launches themselves shows again.
+    }
+  }
+  if (!known->graph) {
+    flush_singly();
+    return stream_.get();
+  }
+  pending_.clear();
   card_->call(&Driver::cuGraphLaunch, known->graph.get(), stream_.get());
   card_->counters.replayed_launches += known->launches.size();
   return stream_.get();
 }
 
 void Queue::remember() {
+  ++card_->counters.new_steps;
   steps_.push_front({pending_});
   kept_launches_ += pending_.size();
   // The driver keeps a graph that is still running until it has finished.

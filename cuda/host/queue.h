@@ -54,6 +54,7 @@ class Queue {
   struct Step {
     std::vector<Launch> launches;
     Card::Owned graph;  // from its second occurrence on
+    bool was_tried = false;
   };
 
   void send(Launch& launch) const;

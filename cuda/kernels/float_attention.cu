@@ -107,9 +107,9 @@ class FloatAttention {
     for (int query = 0; query < kFloatQueries; ++query) {
       if (query < count_) sums[query] *= rescales_[query];
     }
+    const int row_bytes = op_.layout.row_bytes();
     for (int key = 0; key < keys; ++key) {
-      const float value =
-          read_cached<kType, 1>(values + key * op_.layout.row_bytes(), column).at[0];
+      const float value = read_cached<kType, 1>(values + key * row_bytes, column).at[0];
       OMNI_UNROLL
       for (int query = 0; query < kFloatQueries; ++query) {
         sums[query] += weights_[query * kFloatKeys + key] * value;

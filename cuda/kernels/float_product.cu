@@ -8,6 +8,7 @@ template <DType kType>
 OMNI_DEVICE void float_product(const Product& product) {
   const int first_row = blockIdx.x * kPanelRows, panel = blockIdx.y;
   const int group = lane_index() / 4, member = lane_index() % 4;
+  const int rows = product.y.rows - first_row;
   float sums[kPanelRows][2] = {};
   for (int index = warp_index(); index < product.tiles; index += block_warps()) {
     Tile<kType> tile;
@@ -21,6 +22,7 @@ OMNI_DEVICE void float_product(const Product& product) {
       tile.floats(step, weights);
       OMNI_UNROLL
       for (int row = 0; row < kPanelRows; ++row) {
+        if (row >= rows) break;
         const int source = source_row(product, first_row + row, tap);
         if (source < 0) continue;
         const auto values = load<Vector<float, 4>>(x + source * product.x_stride);

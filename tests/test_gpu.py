@@ -1,0 +1,189 @@
+"""What only a GPU does. These run with `--device cuda` or `--device cuda-emulator`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import kit
+import numpy as np
+import pytest
+from probing import golden_voice, ids, noise, of_type, second, summary, tapped
+
+import omni_cpp as omni
+from omni_cpp import gpu
+from omni_cpp._native import gpu as native
+from omni_cpp._native import probe, runtime
+
+# Twice what one rounding to bfloat16 may cost, the least that the makers' arithmetic loses.
+SIXTEEN_BITS = 2 * 2**-9
+# Each 8-bit weight is off by 0.5% of its block's root mean square, in about ten products in a row.
+EIGHT_BITS = 2.5e-2
+
+
+@pytest.fixture(scope="module", autouse=True)
+def device(pytestconfig):
+    name = pytestconfig.getoption("device")
+    if not name.startswith("cuda"):
+        pytest.skip("needs --device cuda or cuda-emulator")
+    return name
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tiny_folder):
+    return omni.Model.load(tiny_folder, device="cpu", precision="exact")
+
+
+@pytest.fixture(scope="module")
+def fast(model_of):
+    return model_of("tiny", "fast")
+
+
+def counts(model, action):
+    before = native.counters(model._native)
+    action()
+    return {name: value - before[name] for name, value in native.counters(model._native).items()}
+
+
+def vision(model):
+    return probe.encode_patches(model._native, noise("patches", 9 * 10, 588), 9, 10)
+
+
+def audio(model):
+    return model.encode_audio(kit.samples("question.wav"))
+
+
+def decoder(model):
+    """A long pass, a short one and single rows take different kernels."""
+    tokens, stack = kit.golden("perception")["llm"]["ids"], probe.Decoder(model._native, 100)
+    passes = [tokens[:79], tokens[79:92], tokens[92:93], tokens[93:94]]
+    return np.array([stack.feed(each, 0)[0] for each in passes])
+
+
+def speak(model, mode, voice=None, **sampling):
+    width = kit.golden("perception")["arrays"]["llm.hidden"]["shape"][1]
+    settings = omni.Sampling(flow_steps=1, **sampling)._native()
+    speaker = probe.Speaker(model._native, voice, settings, 0)
+    return speaker.say(getattr(runtime.Mode, mode), [5, 6, 7], noise("hidden", 3, width), True)
+
+
+def tts(model):
+    """The draws are forced, so that two models do not part ways."""
+    forced = np.where(np.arange(6562) == 7, 100, 0).astype(np.float32)[None]
+    with tapped(model, replace={"tts.logits": forced}) as seen:
+        speak(model, "duplex")
+    return np.concatenate(seen["tts.logits"])
+
+
+def flow(model):
+    with tapped(model, "flow.mel") as seen:
+        probe.vocode_windows(
+            model._native, range(10), [8, 5], golden_voice("short")._prompt(), 0, 2
+        )
+    return np.concatenate(seen["flow.mel"])
+
+
+def vocoder(model):
+    return probe.vocode_mel(model._native, noise("mel", 12, 80), 0)
+
+
+@pytest.mark.parametrize("stage", [vision, audio, decoder, tts, flow, vocoder])
+def test_fast_stays_within_its_bound(fast, on_cpu, stage):
+    error = kit.relative_error(stage(fast), stage(on_cpu))
+    assert 1e-6 < error < (EIGHT_BITS if stage is tts else SIXTEEN_BITS)
+
+
+def test_an_eight_bit_cache_in_fast(load, tiny_folder, on_cpu):
+    error = kit.relative_error(decoder(load(tiny_folder, cache="8-bit")), decoder(on_cpu))
+    assert SIXTEEN_BITS / 2 < error < EIGHT_BITS
+
+
+def test_a_quantized_decoder_in_fast(load, folder_of):
+    folder = folder_of("tiny", "Q4_K_M")
+    want = decoder(omni.Model.load(folder, device="cpu", precision="exact"))
+    assert kit.relative_error(decoder(load(folder)), want) < SIXTEEN_BITS
+
+
+def open_call(model, **options):
+    sampling = omni.Sampling(force_listen_count=0, flow_steps=1)
+    return model.session("duplex", sampling=sampling, seed=0, **options)
+
+
+def speaking_second(model, call, index, *frame):
+    call.prefill(*frame, second(index))
+    return list(call.generate(force_tokens=ids(model, "<|speak|>123<|chunk_eos|>")))
+
+
+@pytest.mark.parametrize("precision", ["exact", pytest.param("fast", marks=pytest.mark.slow)])
+def test_a_steady_second_replays_graphs_and_allocates_nothing(load, tiny_folder, precision):
+    model, frame = load(tiny_folder, precision=precision), omni.Image(kit.MEDIA / "frame0.png")
+    with open_call(model) as call:
+        seconds = [
+            counts(model, lambda index=index: speaking_second(model, call, index, frame))
+            for index in range(5)
+        ]
+    assert not any(each["allocations"] for each in seconds)
+    steady = seconds[-1]
+    assert seconds[0]["new_steps"] > 0
+    assert steady["new_steps"] == steady["captures"] == 0
+    # Only a few kernels between two transfers are not worth a graph, at any depth of network.
+    assert steady["single_launches"] < 30 < steady["replayed_launches"]
+    assert steady["waits"] <= 25, "the host must not wait for each speech token"
+
+
+def test_the_plan_is_what_the_card_holds(load, tiny_folder, device):
+    plan, model = gpu.plan_memory(tiny_folder, device=device), load(tiny_folder)
+    loaded = native.counters(model._native)["held_bytes"]
+    assert loaded == pytest.approx(plan.weights + plan.working, abs=2 << 20)
+    with open_call(model):
+        assert loaded < native.counters(model._native)["held_bytes"] <= plan.total + (2 << 20)
+
+
+def test_token2wav_overlaps_the_draws_and_changes_nothing(tiny, on_cpu):
+    def early(model):
+        sampling = omni.Sampling(flow_steps=1, first_window=8)
+        with model.session("streaming", speak=True, sampling=sampling, seed=1) as turn:
+            turn.prefill("Hello")
+            speech = []
+            for event in turn.generate(force_tokens=ids(model, "1" * 12)):
+                speech += of_type([event], omni.Speech)
+                if len(speech) == 2:
+                    return speech
+
+    got, want = [], early(on_cpu)
+    assert counts(tiny, lambda: got.extend(early(tiny)))["overlapped_waits"] > 0
+    assert [each.tokens for each in got] == [each.tokens for each in want]
+    for ours, theirs in zip(got, want, strict=True):
+        assert kit.relative_error(ours.samples, theirs.samples) < 1e-2
+
+
+@pytest.mark.parametrize("parts", [["audio", "token2wav"], ["decoder", "tts", "vision"]])
+def test_parts_placed_on_the_cpu(tiny_folder, device, on_cpu, parts):
+    name = ", ".join([device, *(f"{part}=cpu" for part in parts)])
+    split = omni.Model.load(tiny_folder, device=name, precision="exact")
+    assert f"with {' and '.join(parts)} on cpu" in split.device
+    for part, stage in (("vision", vision), ("audio", audio), ("token2wav", vocoder)):
+        launches = counts(split, lambda stage=stage: stage(split))["single_launches"]
+        assert (launches == 0) == (part in parts)
+
+    results = []
+    for model in (split, on_cpu):
+        with open_call(model) as call:
+            (speech,) = of_type(speaking_second(model, call, 0), omni.Speech)
+            results.append((speech.tokens, call.logits))
+    assert results[0][0] == results[1][0]
+    assert kit.relative_error(results[0][1], results[1][1]) < 2e-5
+
+
+def test_calls_on_two_threads_give_what_each_gives_alone(tiny):
+    def run(index):
+        with open_call(tiny) as call:
+            return summary(speaking_second(tiny, call, index))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, [0, 1])) == [run(0), run(1)]
+
+
+def test_the_quick_check(device):
+    check = gpu.check(device)
+    assert check.usable
+    assert check.built_for
+    assert check.has_driver
+    assert 0 < check.free_bytes <= check.total_bytes
