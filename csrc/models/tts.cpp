@@ -80,11 +80,14 @@ void SpeechDecoder::step(Stream& s, State& state, Tensor x, const CacheRow* rows
 void SpeechDecoder::feed(Stream& s, State& state, Tensor rows) const {
   Progress& progress = state.progress;
   const Tensor x = s.scratch(rows.rows + progress.has_unfed, rows.columns);
-  if (progress.has_unfed) nn::copy(s, x.first_rows(1), codes_.slice_rows(progress.draws.next, 1));
-  nn::copy(s, x.last_rows(rows.rows), rows);
   std::vector<CacheRow> table = state.cache.causal_rows(progress.length, x.rows);
   for (CacheRow& row : table) row.position += progress.position - progress.length;
-  step(s, state, x, s.upload(table).data());
+  const CacheRow* places = s.upload(table).data();
+  if (progress.has_unfed) {  // gathered rather than sliced, so that any token makes the same step
+    s.run(op::Gather{x.first_rows(1), codes_, s.upload<int32_t>({&progress.draws.next, 1}).data()});
+  }
+  nn::copy(s, x.last_rows(rows.rows), rows);
+  step(s, state, x, places);
   progress.length += x.rows;
   progress.position += x.rows;
   progress.has_logits = true;
