@@ -21,7 +21,10 @@ FILES = {
 @pytest.mark.parametrize(
     "page",
     ["README.md"]
-    + [f"docs/{name}.md" for name in ("deployment", "models", "planning", "sessions", "voices")],
+    + [
+        f"docs/{name}.md"
+        for name in ("cuda", "deployment", "models", "planning", "sessions", "voices")
+    ],
 )
 def test_examples(tiny, tmp_path, monkeypatch, page):
     for name, source in FILES.items():
