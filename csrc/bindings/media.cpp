@@ -1,5 +1,5 @@
 #include "base/error.h"
-#include "bindings/bindings.h"
+#include "bindings/runtime.h"
 #include "media/image.h"
 #include "media/mel.h"
 #include "media/spectrum.h"
@@ -50,8 +50,10 @@ void bind_pictures(py::module_& module) {
     return to_pixels(resize(from_pixels(pixels), {size.first, size.second}));
   });
   module.def("cut_views", [](const Pixels& pixels, const SlicePlan& plan) {
+    const Picture picture = from_pixels(pixels);
     std::vector<Pixels> views;
-    for (const Picture& view : cut_views(from_pixels(pixels), plan))
+    for (const Picture& view :
+         released([&](const StopRequest&) { return cut_views(picture, plan); }))
       views.push_back(to_pixels(view));
     return views;
   });

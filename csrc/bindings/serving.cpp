@@ -7,23 +7,15 @@ namespace omni::bindings {
 namespace {
 
 using namespace py::literals;
-using Pixels = Array<uint8_t>;
-
-Picture from_pixels(const Pixels& pixels) {
-  OMNI_REQUIRE(pixels.ndim() == 3 && pixels.shape(2) == 3 && pixels.size() <= 3 * kMaxPixels,
-               kMedia, "a picture must be [height, width, 3], with at most ", kMaxPixels,
-               " pixels");
-  return {{int(pixels.shape(1)), int(pixels.shape(0))}, to_vector(pixels)};
-}
 
 Array<float> encode(Caller& caller, Encoding& work, int width) {
   run_released([&](const StopRequest& stop) { caller.run(work, stop); });
   return to_array(*work.rows, width);
 }
 
-Array<float> encode_view(Caller& caller, const Pixels& pixels) {
+Array<float> encode_view(Caller& caller, const ImagePart& image) {
   const VisionEncoder& vision = caller.model().vision();
-  const auto view = std::make_shared<Picture>(from_pixels(pixels));
+  const std::shared_ptr<const Picture>& view = image.picture;
   const int patch = vision.slice_rule().patch;
   const auto [width, height] = view->size;
   const int patches = width / patch * (height / patch);
@@ -86,19 +78,6 @@ void bind_serving(py::module_& module) {
   module.def("free_bytes", [](const Model& model) { return model.backend().free_bytes(); });
   module.def("row_width", [](const Model& model) { return model.decoder().stack.width(); });
   module.def("describe_sight", &describe_sight);
-  module.def("plan_views", [](int width, int height, int side, int patch, int max_slices) {
-    OMNI_CHECK(side > 0 && patch > 0 && max_slices > 0, "the slicing rule is empty");
-    return plan_slices({width, height}, {side, patch, max_slices});
-  });
-  // Unlike media.cut_views, this lets other threads run.
-  module.def("cut_views", [](const Pixels& pixels, const SlicePlan& plan) {
-    const Picture picture = from_pixels(pixels);
-    std::vector<Pixels> views;
-    for (const Picture& view :
-         released([&](const StopRequest&) { return cut_views(picture, plan); }))
-      views.push_back(Pixels({view.size.height, view.size.width, 3}, view.rgb.data()));
-    return views;
-  });
 }
 
 }  // namespace omni::bindings

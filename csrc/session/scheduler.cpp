@@ -1,6 +1,7 @@
 #include "session/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "session/shared_pass.h"
 
@@ -33,14 +34,13 @@ struct Scheduler::Step {
   Work* work;  // null for a task that is not one item
   Task task;
   Deadline deadline;
+  bool is_interruptible;
   std::atomic<bool> is_stopped = false;
   bool is_done = false;
   double seconds = 0;
   std::exception_ptr failure = nullptr;
 
-  bool is_unwanted() const {
-    return (is_stopped || caller.has_left_) && (!work || work->interruptible);
-  }
+  bool is_unwanted() const { return (is_stopped || caller.has_left_) && is_interruptible; }
   bool is_shareable() const { return work && can_share(*work, *work); }
   bool shares_with(const Step& other) const {
     return work && other.work && deadline.has_value() == other.deadline.has_value() &&
@@ -68,7 +68,9 @@ int Scheduler::waiting_steps() const { return Lock(mutex_), waiting_.size(); }
 
 double Scheduler::submit(Caller& caller, Stage stage, Work* work, Task task,
                          const StopRequest& stop) {
-  Step step = {caller, stage, work, task, std::nullopt, stop && stop()};
+  // An item that must not be stopped may still be overtaken, so the model is always to ask.
+  const bool is_interruptible = !work || std::exchange(work->interruptible, true);
+  Step step = {caller, stage, work, task, std::nullopt, is_interruptible, stop && stop()};
   if (step.is_unwanted()) throw Interrupted();
   Lock lock(mutex_);
   step.deadline = caller.deadline_;

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from omni_cpp._native import runtime
+from omni_cpp._native.media import plan_slices
 from omni_cpp.default_voice import DefaultVoice
 from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import Error
@@ -227,7 +228,7 @@ class Model:
         assert rule
         height, width, _ = media.pixels.shape
         most = media.max_slices or rule["max_slices"]
-        plan = runtime.plan_views(width, height, rule["side"], rule["patch"], most)
+        plan = plan_slices((width, height), most, rule["side"], rule["patch"])
         return EncodedImage(rows, plan.columns)
 
     def vocode(

@@ -50,13 +50,16 @@ class Scene {
   }
 
   // Returns once a step runs that lasts until `is_released`, with or without ops.
-  std::future<bool> occupy(bool has_ops) {
-    auto result = start({}, [=, this](Stream& s) {
-      const Tensor mine = s.upload_rows(std::vector{7.0f}, 1);
-      is_occupied = true;
-      wait_until([&] { return has_ops ? s.poll() : void(), is_released.load(); });
-      order += s.download(mine).front() == 7 ? '.' : '!';
-    });
+  std::future<bool> occupy(bool has_ops, bool interruptible = true) {
+    auto result = start(
+        {},
+        [=, this](Stream& s) {
+          const Tensor mine = s.upload_rows(std::vector{7.0f}, 1);
+          is_occupied = true;
+          wait_until([&] { return has_ops ? s.poll() : void(), is_released.load(); });
+          order += s.download(mine).front() == 7 ? '.' : '!';
+        },
+        interruptible);
     wait_until([&] { return is_occupied.load(); });
     return result;
   }
@@ -78,7 +81,7 @@ void test_order(std::shared_ptr<const Model> model) {
 
 void test_overtaking(std::shared_ptr<const Model> model) {
   Scene scene(model);
-  std::array steps = {scene.occupy(true), scene.queue('b', {})};
+  std::array steps = {scene.occupy(true, false), scene.queue('b', {})};
   scene
       .start(1,
              [&](Stream& s) {

@@ -78,7 +78,10 @@ class Call:
         self._force_listen = False
 
     async def open(self) -> None:
-        self._service.replies.make_room()
+        service, voice = self._service, self._options.voice
+        if self._options.speak and (voice.shown or voice.spoken):
+            self._ticket.memory += service.voice_memory
+        service.replies.make_room()
         await in_thread(self._open, self._caller.leave)
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from omni_cpp._native import media, runtime
+from omni_cpp._native import media
 from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import ContextFull
 from omni_cpp.media import Audio, Image
@@ -36,7 +36,7 @@ class Views:
     @classmethod
     def cut(cls, image: Image, max_slices: int, sight: Sight) -> Views:
         plan = sight.plan(image, image.max_slices or max_slices)
-        return cls([Job(view) for view in runtime.cut_views(image.pixels, plan)], plan.columns)
+        return cls([Job(view) for view in media.cut_views(image.pixels, plan)], plan.columns)
 
     def part(self, rows: Iterator[Rows]) -> EncodedImage:
         return EncodedImage(np.stack([next(rows) for _ in self.jobs]), self.columns)

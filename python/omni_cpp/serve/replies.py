@@ -187,7 +187,8 @@ class Replies:
         rows = await self._encoders.encode(prompt.jobs)
         if kinds:
             self._metrics.media_wait_seconds.observe(time.monotonic() - arrival)
-        history = prompt.history(rows, runtime.row_width(self._model._native))
+        width = runtime.row_width(self._model._native)
+        history = await in_thread(lambda: prompt.history(rows, width))
         image_ids = sight is not None and sight.image_ids and not request.has_video
         caller = runtime.Caller(self._scheduler)
         return _Job(request, voice, history, prompt.signature, image_ids, caller)

@@ -99,6 +99,11 @@ class Service(Host):
     def call_memory(self) -> int:
         return runtime.session_bytes(self.model._native, self.settings.call_context, True, True)
 
+    @property
+    def voice_memory(self) -> int:
+        """A prepared voice is smaller than what a session needs for speaking."""
+        return runtime.session_bytes(self.model._native, 0, False, True)
+
     def _measure_calls(self) -> None:
         """Plays a few seconds of a call, which also prepares the default voice."""
         model, costs = self.model, self.admission.costs

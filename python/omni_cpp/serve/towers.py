@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import PositiveInt
 
 from omni_cpp._native import media, runtime
 from omni_cpp.media import Image
@@ -44,15 +45,15 @@ class Job:
 class Sight(Fields):
     """What laying out a picture needs to know of the vision tower."""
 
-    side: int
-    patch: int
-    max_slices: int
-    rows_per_view: int
+    side: PositiveInt
+    patch: PositiveInt
+    max_slices: PositiveInt
+    rows_per_view: PositiveInt
     image_ids: bool
 
     def plan(self, image: Image, max_slices: int) -> media.SlicePlan:
         height, width, _ = image.pixels.shape
-        return runtime.plan_views(width, height, self.side, self.patch, max_slices)
+        return media.plan_slices((width, height), max_slices, self.side, self.patch)
 
 
 class Identity(Fields):
@@ -91,7 +92,7 @@ class Towers:
 
         def run() -> Rows:
             if job.is_view:
-                return caller.encode_view(job.values)
+                return caller.encode_view(runtime.ImagePart(job.values, None))
             rows = caller.encode_piece(job.values, job.padded_frames)
             return rows[: media.audio_row_count(len(job.values))]
 
