@@ -64,15 +64,16 @@ def test_workers_share_the_work_and_may_die(tiny_folder, tiny):
         assert sum(worker.metric("omni_stage_steps_total") for worker in workers) == sum(jobs) + 1
 
         # Small work stays where there is a tower, and so does what a stalled worker does not do.
+        failures = sighted.metric("omni_encoder_failures_total")
         workers[0].process.send_signal(signal.SIGSTOP)
         assert (
             ask(sighted, part("image", "small.png"))
             == tiny.chat([picture("small.png"), "Why?"], **ALONE).text
         )
-        assert sighted.metric("omni_encoder_failures_total") == 0
+        assert sighted.metric("omni_encoder_failures_total") == failures
         want = tiny.chat([picture("tall.png"), "Why?"], **ALONE).text
         assert ask(sighted, part("image", "tall.png")) == want
-        assert sighted.metric("omni_encoder_failures_total") > 0
+        assert sighted.metric("omni_encoder_failures_total") > failures
 
         # A request that waits for a worker holds up no other, and outlives that worker.
         done = blind.metric("omni_encodings_total", source="remote")

@@ -209,10 +209,9 @@ def test_errors_are_the_packages_own(server, client):
 
 
 def test_a_client_who_leaves_stops_its_reply(server, client):
-    before = server.metric("omni_stage_steps_total", stage="vocoder")
+    before = server.metric("omni_tokens_total", kind="spoken")
     asked = {"model": "any", "voice": "alloy", "input": "Go on. " * 580, "response_format": "pcm"}
     with client.audio.speech.with_streaming_response.create(**asked) as response:
         next(response.iter_bytes())
     server.wait_for("omni_replies", 0)
-    # Each passage of 200 tokens is at least two windows, and there are more than ten.
-    assert server.metric("omni_stage_steps_total", stage="vocoder") - before < 20
+    assert server.metric("omni_tokens_total", kind="spoken") == before  # it never got to its end

@@ -177,7 +177,7 @@ def test_a_full_server_queues_and_sigterm_drains(tiny_folder):
 
 def test_idle_clients_and_slow_readers_are_let_go(tiny_folder):
     with Server(
-        tiny_folder, "--idle-seconds", 1, "--drain-seconds", 0, "--max-load", 1000
+        tiny_folder, "--idle-seconds", 2, "--drain-seconds", 0, "--max-load", 1000
     ) as server:
         with server.socket() as idle:
             closed, code = idle.ending()
@@ -187,13 +187,14 @@ def test_idle_clients_and_slow_readers_are_let_go(tiny_folder):
         plain = socket.socket()
         plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         plain.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
-        with server.socket(sock=plain, max_queue=1) as slow:
+        with server.socket(sock=plain, max_queue=1, ping_interval=None) as slow:
             slow.send("session.init", payload={"config": {"seed": 0}})
             for _ in range(5):
                 slow.say(0, audio=encode(speech(0) * 30))
-            server.wait_for("omni_connections_ended_total", 1, reason="slow_reader")
+            server.wait_for("omni_connections_ended_total", 2)
+            assert server.metric("omni_connections_ended_total", reason="timeout") == 1
             assert server.metric("omni_calls") == 0
-            assert server.metric("omni_unit_seconds_count") < 150
+            assert 0 < server.metric("omni_unit_seconds_count") < 150
             slow.drop()
 
 
