@@ -67,7 +67,7 @@ def test_whole_clips(model, check, name, length):
 
 def test_question(model, check):
     question = kit.samples("question.wav")
-    check("audio.question.embed", model.encode_audio(omni.Audio(kit.MEDIA / "question.wav")))
+    check("audio.question.embed", model.encode_audio(question))
     unmasked = probe.encode_features(model._native, media.offline_mel(question), False)
     check("audio.unmasked.embed", unmasked)
 

@@ -130,9 +130,10 @@ OMNI_DEVICE void move_rows(const op::Move& op) {
   }
 }
 
-#define OMNI_CACHE_KERNELS(type)                                                         \
-  OMNI_KERNEL(append_##type, op::Append, (kAppendWarps * kWarp), append<DType::k##type>) \
-  OMNI_KERNEL(move_##type, op::Move, (kMoveWarps * kWarp), move_rows<DType::k##type>)
+#define OMNI_CACHE_KERNELS(type)                                            \
+  OMNI_BOUNDED_KERNEL(append_##type, op::Append, (kAppendWarps * kWarp), 4, \
+                      append<DType::k##type>)                               \
+  OMNI_BOUNDED_KERNEL(move_##type, op::Move, (kMoveWarps * kWarp), 2, move_rows<DType::k##type>)
 OMNI_CACHE_TYPES(OMNI_CACHE_KERNELS)
 
 }  // namespace omni::cuda

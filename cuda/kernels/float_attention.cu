@@ -160,9 +160,9 @@ class FloatAttention {
 };
 
 #define OMNI_FLOAT_ATTENTION(type)                                           \
-  OMNI_BOUNDED_KERNEL(float_attention_##type, op::Attend, kFloatKeys, 4,     \
+  OMNI_BOUNDED_KERNEL(float_attention_##type, op::Attend, kFloatKeys, 2,     \
                       FloatAttention<DType::k##type, 4>::run)                \
-  OMNI_BOUNDED_KERNEL(unaligned_attention_##type, op::Attend, kFloatKeys, 4, \
+  OMNI_BOUNDED_KERNEL(unaligned_attention_##type, op::Attend, kFloatKeys, 2, \
                       FloatAttention<DType::k##type, 1>::run)
 OMNI_CACHE_TYPES(OMNI_FLOAT_ATTENTION)
 
