@@ -1,6 +1,6 @@
 """An installed libomni gives what the Python API gives.
 
-OMNI_PREFIX names the installation. For one of another CPU, CC and OMNI_EMULATOR name its tools.
+OMNI_PREFIX names the installation. For one of another system, OMNI_EMULATOR runs its programs.
 """
 
 import os
@@ -37,7 +37,7 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def libraries():
-    return next(Path(os.environ["OMNI_PREFIX"]).resolve().glob("**/libomni.*")).parent
+    return next(Path(os.environ["OMNI_PREFIX"]).resolve().glob("**/pkgconfig")).parent
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,8 @@ def test_the_duplex_example(examples, published, tmp_path, voice):
             events += call.generate()
 
     piped = {"input": np.int16(sound * 32768).tobytes(), "env": os.environ | {"EXACT": "1"}}
-    result = run(*EMULATOR, examples / "call", folder, *arguments, **piped)
+    program = next(examples.glob("call.exe"), examples / "call")
+    result = run(*EMULATOR, program, folder, *arguments, **piped)
     lines = re.findall(rb"second \d+, tokens([ \d]*):", result.stderr)
     tokens = [event.tokens for event in of_type(events, omni.Text)]
     assert [list(map(int, line.split())) for line in lines] == tokens != []

@@ -9,6 +9,10 @@ if(NOT OMNI_LIBRARY)
   return()
 endif()
 
+if(WIN32)
+  add_compile_definitions(_FILE_OFFSET_BITS=64)  # MinGW's file sizes have 32 bits without it
+endif()
+
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 

@@ -1,8 +1,5 @@
 #include "base/host.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #ifdef __linux__
 #include <sched.h>
 #endif
@@ -16,6 +13,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/posix.h"
 
 namespace omni {
 namespace {

@@ -1,16 +1,12 @@
 #include "gguf/file.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <climits>
 #include <cmath>
 #include <cstring>
 
+#include "base/posix.h"
 #include "gguf/blocks.h"
 
 namespace omni {

@@ -1,12 +1,11 @@
 #include "session/archive.h"
 
-#include <unistd.h>
-
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
 
 #include "base/digest.h"
+#include "base/posix.h"
 #include "gguf/blocks.h"
 #include "gguf/quantize.h"
 
@@ -50,6 +49,7 @@ Archive::Archive(const Model& model, const std::string& path, Direction directio
 }
 
 Archive::~Archive() {
+  file_.reset();
   if (!partial_path_.empty()) std::remove(partial_path_.c_str());
 }
 
@@ -102,11 +102,13 @@ void Archive::seal() {
 void Archive::finish() {
   seal();
   if (is_loading()) return;
-  if (std::fflush(file_.get()) || fsync(fileno(file_.get())) ||
-      std::rename(partial_path_.c_str(), path_.c_str())) {
-    reject(
-        join_text("cannot write it (", std::strerror(errno), "); make room or try another path"));
-  }
+  std::error_code problem;
+  // Closed first, since Windows does not rename an open file.
+  if (std::fflush(file_.get()) || fsync(fileno(file_.get())) || std::fclose(file_.release()))
+    problem.assign(errno, std::generic_category());
+  if (!problem) std::filesystem::rename(partial_path_, path_, problem);
+  if (problem)
+    reject(join_text("cannot write it (", problem.message(), "); make room or try another path"));
   partial_path_.clear();
 }
 

@@ -116,7 +116,7 @@ Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const 
     OMNI_REQUIRE(exists(path_of(name), ignored), kModel, path_of(name).string(),
                  " is missing; download or convert the model again, or leave that part out with ",
                  part, "=False");
-    return &files_.emplace_back(path_of(name));
+    return &files_.emplace_back(path_of(name).string());
   };
   const GgufFile* vision = open(options.vision, "vision", "vision/MiniCPM-o-4_5-vision-F16.gguf");
   const GgufFile* audio = open(options.audio, "audio", "audio/MiniCPM-o-4_5-audio-F16.gguf");

@@ -1,11 +1,10 @@
 #include "cuda/host/library.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/posix.h"
 
 namespace omni::cuda {
 namespace {

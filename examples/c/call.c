@@ -9,6 +9,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 static void check(omni_status status) {
   if (status == OMNI_OK) return;
   fprintf(stderr, "call: %s\n", omni_last_error());
@@ -36,6 +41,10 @@ static void answer(omni_session* session, int second) {
 
 int main(int argc, char** argv) {
   if (argc < 2 || argc > 3) return fprintf(stderr, "usage: call MODEL [VOICE]\n"), 2;
+#ifdef _WIN32
+  _setmode(_fileno(stdin), _O_BINARY);
+  _setmode(_fileno(stdout), _O_BINARY);
+#endif
   omni_set_log_callback(print_notice, stderr);
 
   omni_model_options parts;
