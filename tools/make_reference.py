@@ -1,0 +1,151 @@
+"""Writes docs/api.md and docs/commands.md from the docstrings and the flags."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import omni_cpp as omni
+from omni_cpp.cli import make_parser
+from omni_cpp.planning.result import InputPlan, Memory, Span
+
+DOCS = Path(__file__).parent.parent / "docs"
+NOTICE = "<!-- Written by tools/make_reference.py. Change the code, and run that. -->"
+SHARED_GROUPS = ("model", "sampling")
+# By topic. Any other public name goes under "More".
+TOPICS = {
+    "Models and sessions": "Model Session Sampling Window Voice",
+    "Input": "Image Audio Video EncodedImage EncodedAudio",
+    "Results": "Reply Event Text Reasoning Speech Listen TurnEnd Stats Utterance",
+    "Live calls": "talk Call CallStatus sound_devices SoundDevice",
+    "Planning": "plan Plan InputPlan Span Memory",
+    "Errors": "Error ModelError MediaError DeviceError ContextFull",
+}
+RETURNED_ONLY = {"Model", "Session"}  # their constructors are not for users
+
+
+def signature(function: Any) -> str:
+    """Without annotations, which the installed package gives to editors."""
+    parameters = [
+        each.replace(annotation=each.empty)
+        for each in inspect.signature(function).parameters.values()
+        if each.name not in ("self", "cls")
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def summary(thing: Any) -> str:
+    text = inspect.cleandoc(thing.__doc__ or "")
+    return "" if text.startswith(f"{getattr(thing, '__name__', '')}(") else text
+
+
+def kind_of(attribute: property) -> str:
+    return f"A `{attribute.fget.__annotations__['return']}`."
+
+
+def cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", "\\|")
+
+
+def describe_name(name: str, thing: Any) -> Iterator[str]:
+    yield f"### {name}"
+    is_class = isinstance(thing, type)
+    if not (is_class or inspect.isfunction(thing)):
+        yield "One of " + ", ".join(f"`{kind.__name__}`" for kind in thing.__args__) + "."
+        return
+    if dataclasses.is_dataclass(thing) and thing not in (omni.Sampling, omni.Window):
+        if names := [f"`{field.name}`" for field in dataclasses.fields(thing)]:
+            yield f"Fields: {', '.join(names)}."
+    elif name not in RETURNED_ONLY and not (is_class and issubclass(thing, Exception)):
+        yield f"`{name}{signature(thing)}`"
+    yield summary(thing)
+    rows = []
+    for member, value in vars(thing).items() if is_class else ():
+        function = getattr(value, "__func__", value)
+        if member.startswith(("_", "from_")):
+            continue
+        if inspect.isfunction(function):
+            rows.append(f"| `{member}{signature(function)}` | {cell(summary(function))} |")
+        elif hasattr(value, "fget") or hasattr(value, "attrname"):  # a property, perhaps cached
+            rows.append(f"| `{member}` | {cell(summary(value) or kind_of(value))} |")
+    if rows:
+        yield "\n".join(["| Member | Meaning |", "| --- | --- |", *rows])
+
+
+def api_page() -> Iterator[str]:
+    yield "# Python reference"
+    yield NOTICE
+    yield (
+        "These are the names of `import omni_cpp as omni`, which is fully typed. "
+        "[Sessions](sessions.md) explains the options that several of them share."
+    )
+    things = {name: getattr(omni, name) for name in omni.__all__}
+    things |= {kind.__name__: kind for kind in (InputPlan, Memory, Span)}
+    for topic, names in (TOPICS | {"More": ""}).items():
+        yield f"## {topic}" if things else ""
+        for name in names.split() or list(things):
+            yield from describe_name(name, things.pop(name))
+
+
+def flag_row(action: argparse.Action) -> str:
+    choices = "|".join(map(str, action.choices or []))
+    value = action.metavar or choices or action.dest.upper()
+    value = {0: "", "?": f"[{value}]", "*": f"[{value} ...]"}.get(action.nargs, value)
+    usage = f"{', '.join(action.option_strings)} {value}".strip()
+    meaning = (action.help or "") % vars(action)
+    if "default" not in meaning and action.default not in (None, False, [], argparse.SUPPRESS):
+        meaning += f" (default: {action.default})"
+    return f"| `{cell(usage)}` | {cell(meaning)} |"
+
+
+def table(rows: list[str]) -> str:
+    return "\n".join(["| Argument | Meaning |", "| --- | --- |", *rows])
+
+
+def commands_page() -> Iterator[str]:
+    yield "# Command reference"
+    yield NOTICE
+    yield (
+        "Results go to stdout, and progress to stderr. A fault is one line, with exit status 1, "
+        "or 2 for a wrong flag."
+    )
+    commands = next(each for each in make_parser()._actions if each.choices).choices
+    shared = {
+        group.title: list(map(flag_row, group._group_actions))
+        for group in commands["chat"]._action_groups
+        if group.title in SHARED_GROUPS
+    }
+    for name, parser in commands.items():
+        yield f"## omni-cpp {name}"
+        yield parser.description
+        own, takes = [], []
+        for group in parser._action_groups:
+            rows = [flag_row(each) for each in group._group_actions if each.dest != "help"]
+            if group.title in shared:
+                takes.append(f"the [{group.title} flags](#{group.title}-flags)")
+                own += [row for row in rows if row not in shared[group.title]]
+            elif rows and group.title not in ("positional arguments", "options"):
+                own += [f"| **{group.title}** | |", *rows]
+            else:
+                own += rows
+        yield table(own)
+        yield f"It also takes {' and '.join(takes)}." if takes else ""
+    yield "## Model flags"
+    yield table(shared["model"])
+    yield "## Sampling flags"
+    flags = ", ".join(row.split(" | ")[0].removeprefix("| ") for row in shared["sampling"])
+    yield f"{flags}. [Sessions](sessions.md#sampling) has their meanings and defaults."
+
+
+def pages() -> dict[Path, str]:
+    blocks = {"api.md": api_page(), "commands.md": commands_page()}
+    return {DOCS / name: "\n\n".join(filter(None, page)) + "\n" for name, page in blocks.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, "utf-8")
