@@ -87,6 +87,9 @@ def test_workers_share_the_work_and_may_die(tiny_folder, tiny):
         workers[1].process.kill()
         with pytest.raises(openai.InternalServerError, match="no encoder worker"):
             ask(blind, part("image", "small.png"))
+        with blind.call(mode="video") as call:
+            call.say(0, video_frames=[encode(jpeg("small.png"))])
+            assert call.hear(1)[0]["metrics"]["vision_tokens"] == 0
         assert ask(blind, part("audio", "talk.wav"), part("image", "tall.png"))
 
 

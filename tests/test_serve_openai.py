@@ -182,6 +182,7 @@ def test_errors_are_the_packages_own(server, client):
         ([], {}, None, "messages"),
         ([{"role": "tool", "content": "1"}], {}, None, "role"),
         ([{"role": "assistant", "content": "1"}], {}, None, "first message"),
+        ([user(*"a" * 5000)], {}, None, "too many values"),
         ([HELLO], {"temperature": 9}, None, "temperature"),
         ([HELLO], {"max_tokens": 2**40}, None, "max_tokens"),
         ([HELLO], {"n": 2}, "unsupported_parameter", "n:"),

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import shutil
 import signal
 import socket
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from serving import KEY, LISTENING, PATIENCE, Server, complete, encode, eventually, speech, user
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import omni_cpp as omni
 from omni_cpp.cli import main
@@ -93,6 +94,7 @@ def test_metrics_count_and_the_log_holds_no_conversation(server):
         (["--tls-cert", __file__], "PEM"),
         (["--voices", __file__], "folder"),
         (["--encoder", "somewhere"], "URL"),
+        (["--encoder", "http://127.0.0.1:abc"], "URL"),
     ],
 )
 def test_bad_flags_are_refused_before_the_model_loads(capsys, monkeypatch, flags, cause):
@@ -179,7 +181,9 @@ def test_idle_clients_and_slow_readers_are_let_go(tiny_folder):
     with Server(
         tiny_folder, "--idle-seconds", 2, "--drain-seconds", 0, "--max-load", 1000
     ) as server:
-        with server.socket() as idle:
+        with server.call() as idle:
+            with contextlib.suppress(ConnectionClosed):  # a trickle counts as nothing
+                eventually(lambda: idle.say(0, audio=encode(bytes(4))))
             closed, code = idle.ending()
             assert (closed["reason"], code) == ("timeout", 1000)
 
@@ -211,10 +215,15 @@ def test_tls_and_the_limits_on_a_calls_time(tiny_folder, tmp_path):
         with server.socket(ssl=trust) as call:
             call.send("session.init", payload=LISTENING)
             assert call.ending()[0]["reason"] == "timeout"
-        with server.call({}, "chat", ssl=trust) as chat:
+        with server.call({}, "chat", ssl=trust) as chat, ThreadPoolExecutor() as pool:
+            endless = {"input": "Go. " * 1000, "response_format": "wav"}
+            unfinished = pool.submit(server.request, "POST", "/v1/audio/speech", json=endless)
+            server.wait_for("omni_replies", 1)
             server.process.send_signal(signal.SIGTERM)
+            assert unfinished.result().status_code == 503
             assert chat.ending()[0]["reason"] == "server_shutdown"
         eventually(lambda: server.process.poll() == 0)
+        assert "Traceback" not in server.log
 
 
 def test_a_clusters_file_as_people_save_it(tmp_path):

@@ -178,6 +178,8 @@ FAULTS = [
     (["{"], "not valid JSON"),
     (["[" * 100_000], "not valid JSON"),
     (["[]"], "JSON object"),
+    (["[" + "0," * 300_000], "too many values"),
+    ([OPEN, append(video_frames=[""] * 5000)], "more than 4,096 items"),
     ([b"{}"], "text frames"),
     (['{"type": "dance"}'], "expected a message of type session.init"),
     (['{"type": "session.init"}'], "payload"),

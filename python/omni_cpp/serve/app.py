@@ -58,7 +58,9 @@ def make_app(host: Host) -> FastAPI:
         app.include_router(openai_api.routes(host))
         _add_page(app)
     else:
-        app.include_router(workers.routes(host.towers, host.admission, host.settings))
+        app.include_router(
+            workers.routes(host.towers, host.admission, host.settings, host.is_closing)
+        )
     return app
 
 

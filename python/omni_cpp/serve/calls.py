@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from omni_cpp.options import Sampling
 from omni_cpp.parts import Part
 from omni_cpp.serve import intake
 from omni_cpp.serve.admission import Ticket
+from omni_cpp.serve.encoders import NoEncoder
 from omni_cpp.serve.prompt import Views
 from omni_cpp.serve.replies import Usage
 from omni_cpp.serve.request import Media, VoiceChoice
@@ -32,6 +34,7 @@ MAX_MESSAGE_SECONDS = 30
 # none. They move a little slower than the clock, so that a lead wears off.
 MAX_LEAD_SECONDS = 4
 DEADLINE_STEP = 0.9
+RECENT_UNITS = 5  # a call is promised the most views of these
 _RESAMPLER_DELAY = 64  # samples, made up for so that a second in is still a unit out
 
 
@@ -71,6 +74,7 @@ class Call:
         self._session: Session | None = None
         self._resampler = Resampler(options.rate)
         self._due = -math.inf
+        self._recent_views = deque([ticket.views], RECENT_UNITS)
         self._opening = Usage()  # the system prompt, which the first unit accounts for
         # What waits for the next unit.
         self._samples = NO_SAMPLES if options.rate == RATE else np.zeros(_RESAMPLER_DELAY, "f4")
@@ -100,7 +104,10 @@ class Call:
 
     async def _answer(self, second: Samples, arrival: float) -> Unit:
         service = self._service
-        pictures, views = await self._look() if self._frames else ([], 0)
+        try:
+            pictures, views = await self._look() if self._frames else ([], 0)
+        except NoEncoder:  # the call goes on by ear
+            pictures, views = [], 0
         parts = [*pictures, Audio(second)]
         force_listen, self._force_listen, self._frames = self._force_listen, False, ()
 
@@ -109,6 +116,8 @@ class Call:
         is_promised = is_promised and service.admission.widen(self._ticket, views)
         if is_promised:
             self._due = due
+            self._recent_views.append(views)
+            self._ticket.views = max(self._recent_views)
         self._caller.set_deadline(due - time.monotonic() if is_promised else None)
         unit = await in_thread(lambda: self._step(parts, views, force_listen), self._caller.leave)
 
@@ -122,7 +131,7 @@ class Call:
     async def _look(self) -> tuple[list[Part], int]:
         """The frames, and their number of views. Only a server without the tower sends them out."""
         encoders, arrival = self._service.encoders, time.monotonic()
-        sight = await encoders.sight()
+        sight = await encoders.sight(is_live=True)
 
         def decode() -> list[Image]:
             return [intake.picture(frame, intake.MAX_FRAME_PIXELS) for frame in self._frames]
@@ -133,7 +142,7 @@ class Call:
             return list(images), sum(1 + plan.columns * plan.rows for plan in plans)
         cut = await in_thread(lambda: [Views.cut(image, 1, sight) for image in images])
         jobs = [job for views in cut for job in views.jobs]
-        rows = iter(await encoders.encode(jobs, keep=False))
+        rows = iter(await encoders.encode(jobs, is_live=True))
         self._service.metrics.media_wait_seconds.observe(time.monotonic() - arrival)
         return [views.part(rows) for views in cut], len(jobs)
 

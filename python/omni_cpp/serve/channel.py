@@ -64,8 +64,13 @@ class Channel:
                 self._was_taken.clear()
                 await self._was_taken.wait()
 
-    async def expect(self, kind: str) -> Received:
-        received = await within(self._idle_seconds, self._backlog.get(), Ending("timeout"))
+    async def expect(self, kind: str, idle_for: float = 0) -> Received:
+        """`idle_for` is how much of the client's time to be idle has gone."""
+        if idle_for >= self._idle_seconds:
+            raise Ending("timeout")
+        received = await within(
+            self._idle_seconds - idle_for, self._backlog.get(), Ending("timeout")
+        )
         self._backlog_bytes -= received.size
         self._was_taken.set()
         if (found := received.message.get("type")) != kind:

@@ -125,8 +125,7 @@ def build(settings: Settings, options: Mapping[str, Mapping[str, Any]]) -> Any:
             ) from None
 
     # Ray would hold a call beyond this number in silence, where a replica queues or refuses it.
-    # Beside the two queues, there is room for idle chats and for requests that take no seat.
-    connections = 2 * (settings.max_calls + settings.max_replies + 2 * settings.max_queue)
+    connections = settings.max_connections
     encoders = deployment("encoder", Encoder, workers.HttpWorker.width).bind(settings)
     ingress = serve.ingress()(Conversation)
     return deployment("conversation", ingress, connections).bind(settings, encoders)

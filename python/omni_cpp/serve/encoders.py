@@ -20,9 +20,15 @@ from omni_cpp.serve.towers import Job, Rows, Sight, Towers
 from omni_cpp.serve.workers import Worker
 
 REST_SECONDS = 5  # after a failure, a worker is the last resort for this long
+LIVE_SECONDS = 3  # that a worker may take for a live call, which skips those that rest
 _ENTRY_BYTES = 256  # what an entry takes beside its rows
 
 _log = logging.getLogger("omni_cpp")
+
+
+class NoEncoder(Refusal):
+    def __init__(self) -> None:
+        super().__init__("no encoder worker could take the pictures; try later", 503, "no_encoder")
 
 
 class RowCache:
@@ -89,19 +95,19 @@ class Encoders:
                     raise Error(f"the encoder {remote.worker.name}: {error}") from None
                 self._note_failure(remote, error)
 
-    async def sight(self) -> Sight:
+    async def sight(self, is_live: bool = False) -> Sight:
         for remote in self._remotes:
-            if self._sight is None:
+            if self._sight is None and not (is_live and remote.is_resting):
                 try:
-                    await self._meet(remote.worker)
+                    await self._meet(remote.worker, is_live)
                 except Exception as error:
                     self._note_failure(remote, error)
         if self._sight is None:
-            raise _no_encoder() if self._remotes else Refusal("this server takes no pictures")
+            raise NoEncoder() if self._remotes else Refusal("this server takes no pictures")
         return self._sight
 
-    async def encode(self, jobs: Sequence[Job], keep: bool = True) -> list[Rows]:
-        """The rows of each. Unless `keep`, they do not enter the cache."""
+    async def encode(self, jobs: Sequence[Job], is_live: bool = False) -> list[Rows]:
+        """The rows of each. Those of a live call do not enter the cache."""
         found = {job.key: rows for job in jobs if (rows := self._cache.get(job.key)) is not None}
         missing = list({job.key: job for job in jobs if job.key not in found}.values())
         self._metrics.encodings.labels("cache").inc(len(jobs) - len(missing))
@@ -110,8 +116,8 @@ class Encoders:
 
         async def work_through() -> None:
             for job in queue:
-                found[job.key] = await self._encode(job, is_large)
-                if keep:
+                found[job.key] = await self._encode(job, is_large, is_live)
+                if not is_live:
                     self._cache.put(job.key, found[job.key])
 
         # Only a few of a request's jobs are out at once, so a small request never waits long.
@@ -119,32 +125,32 @@ class Encoders:
         await all_of(*(work_through() for _ in missing[:at_once]))
         return [found[job.key] for job in jobs]
 
-    async def _encode(self, job: Job, is_large: bool) -> Rows:
+    async def _encode(self, job: Job, is_large: bool, is_live: bool) -> Rows:
         is_possible_here = self.towers.can_run(job)
         untried = list(self._remotes) if is_large or not is_possible_here else []
         while untried:
             remote = min(untried, key=lambda each: (each.is_resting, each.jobs, each.used_at))
             untried.remove(remote)
-            if remote.is_resting and is_possible_here:
+            if remote.is_resting and (is_possible_here or is_live):
                 break
             try:
-                return await self._send(remote, job)
+                return await self._send(remote, job, is_live)
             except Exception as error:
                 self._note_failure(remote, error)
         if self._remotes and not is_possible_here:
-            raise _no_encoder()
+            raise NoEncoder()
         rows = await self.towers.encode(job)
         self._metrics.encodings.labels("local").inc()
         return rows
 
-    async def _send(self, remote: _Remote, job: Job) -> Rows:
+    async def _send(self, remote: _Remote, job: Job, is_live: bool) -> Rows:
         remote.jobs += 1
         remote.used_at = time.monotonic()
         try:
             view_rows = (await self.sight()).rows_per_view
             assert self._identity
             pending = remote.worker.encode(job, self._identity)
-            rows = await within(self._settings.encoder_seconds, pending, _too_slow())
+            rows = await within(self._patience(is_live), pending, _too_slow())
         finally:
             remote.jobs -= 1
         count = view_rows if job.is_view else media.audio_row_count(len(job.values))
@@ -153,8 +159,8 @@ class Encoders:
         self._metrics.encodings.labels("remote").inc()
         return rows.reshape(count, self._width)
 
-    async def _meet(self, worker: Worker) -> None:
-        theirs = await within(self._settings.encoder_seconds, worker.describe(), _too_slow())
+    async def _meet(self, worker: Worker, is_live: bool = False) -> None:
+        theirs = await within(self._patience(is_live), worker.describe(), _too_slow())
         assert self._identity
         # Without the vision file, this process takes the first worker's word for it.
         vision = self._identity.vision or theirs.identity.vision
@@ -162,6 +168,10 @@ class Encoders:
         if theirs.identity != ours:
             raise Refusal("it holds another model or precision; start both with the same", 409)
         self._identity, self._sight = ours, theirs.sight
+
+    def _patience(self, is_live: bool) -> float:
+        usual = self._settings.encoder_seconds
+        return min(usual, LIVE_SECONDS) if is_live else usual
 
     def _note_failure(self, remote: _Remote, error: Exception) -> None:
         self._metrics.encoder_failures.inc()
@@ -172,8 +182,4 @@ class Encoders:
 
 
 def _too_slow() -> Refusal:
-    return Refusal("it took longer than --encoder-seconds", 504)
-
-
-def _no_encoder() -> Refusal:
-    return Refusal("no encoder worker could take the pictures; try later", 503, "no_encoder")
+    return Refusal("it took too long", 504)

@@ -45,7 +45,7 @@ def routes(service: Service) -> APIRouter:
     }
 
     def respond(chunks: Chunks, media_type: str) -> Response:
-        return Produced(chunks, media_type, service.settings.idle_seconds)
+        return Produced(chunks, media_type, service.settings.idle_seconds, service.is_closing)
 
     @router.get("/models")
     async def models() -> dict[str, Any]:

@@ -100,6 +100,7 @@ async def _run(host: Host, listener: socket.socket, announce: Callable[[str], No
         make_app(host),
         log_config=None,
         access_log=False,
+        limit_concurrency=settings.max_connections,
         lifespan="off",
         proxy_headers=False,
         server_header=False,

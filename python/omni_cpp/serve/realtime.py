@@ -183,12 +183,14 @@ class Conversation:
     async def _call(self, call: Call, payload: Payload) -> NoReturn:
         await call.open()
         await self._announce("full_duplex")
+        active_at = time.monotonic()  # a trickle that makes no whole second does not hold a seat
         while True:
-            received = await self._channel.expect("input.append")
+            received = await self._channel.expect("input.append", time.monotonic() - active_at)
             append = read(CallAppend, received.message)
             async with aclosing(call.take(append.to_input(payload, received.arrival))) as units:
                 async for unit in units:
                     await self._report(unit, append.input.input_id, received.arrival)
+                    active_at = time.monotonic()
 
     async def _report(self, unit: Unit, input_id: object, arrival: float) -> None:
         self._usage += unit.usage
@@ -236,9 +238,8 @@ class Conversation:
     async def _reply(self, append: ChatAppend, payload: Payload, arrival: float) -> None:
         request, streams = append.to_request(payload), append.input.streaming
         ids = {"response_id": _new_id("resp"), "input_id": append.input.input_id}
-        tell = None if self._is_backend else self._channel.send
         reasoning, pieces, end = "", [NO_SAMPLES], Finished()
-        async with aclosing(self._service.replies.answer(request, tell)) as events:
+        async with aclosing(self._service.replies.answer(request)) as events:
             async for event in events:
                 match event:
                     case Text(text) if streams:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -132,9 +131,7 @@ class Replies:
         """Frees the kept chats whose memory has been given to a seat."""
         self._kept.trim(self._room())
 
-    async def answer(
-        self, request: Request, tell: Callable[[dict[str, Any]], Awaitable[None]] | None = None
-    ) -> AsyncGenerator[Progress, None]:
+    async def answer(self, request: Request) -> AsyncGenerator[Progress, None]:
         """`Started`, the reply's events, and `Finished`. Closing it stops the work."""
         arrival = time.monotonic()
         if request.speak and not self._model._native.has_speech:
@@ -144,7 +141,7 @@ class Replies:
             memory = self._memory(request.speak)
             ticket = stack.enter_context(self._admission.ticket("reply", memory))
             job = await self._prepare(request)  # without a seat, so that it holds up nobody
-            await self._admission.seat(ticket, tell)
+            await self._admission.seat(ticket)
             kept = self._kept.take(job.signature, self._room())
             self.make_room()
             is_first = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -38,12 +39,17 @@ class Produced(Response):
     """Its body is made while the client waits. A fault before the first chunk sets the status."""
 
     def __init__(
-        self, chunks: AsyncGenerator[bytes, None], media_type: str, idle_seconds: float
+        self,
+        chunks: AsyncGenerator[bytes, None],
+        media_type: str,
+        idle_seconds: float,
+        is_closing: asyncio.Event,
     ) -> None:
         self.status_code, self.media_type, self.background = 200, media_type, None
         self.init_headers({"Cache-Control": "no-store"})
         self._chunks = chunks
         self._idle_seconds = idle_seconds
+        self._is_closing = is_closing
         self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,11 +57,15 @@ class Produced(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
+        async def shutdown() -> None:
+            await self._is_closing.wait()
+            raise Refusal("the server is shutting down; try another", 503, "worker_busy")
+
         async def patiently(message: Message) -> None:
             await within(self._idle_seconds, send(message), _Stalled())
 
         try:
-            await first_of(self._produce(patiently), departure())
+            await first_of(self._produce(patiently), departure(), shutdown())
         except _Stalled:
             return
         except Exception as error:

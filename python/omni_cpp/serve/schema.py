@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, model_validator
 
 from omni_cpp.serve.faults import Refusal
+
+# Reading happens on the event loop, and its time goes with the number of values, not their size.
+MAX_ITEMS = 4096  # objects in a message, and items in a list
+MAX_COMMAS = 1 << 18
 
 
 class Fields(BaseModel):
@@ -18,6 +23,9 @@ class Fields(BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        for name, value in given.items():
+            if isinstance(value, list) and len(value) > MAX_ITEMS:
+                raise ValueError(f"{name:.60} has more than {MAX_ITEMS:,} items")
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -25,8 +33,18 @@ Shape = TypeVar("Shape", bound=Fields)
 
 
 def parse_object(text: str | bytes) -> dict[str, Any]:
+    too_many = Refusal(f"the message has too many values; send at most {MAX_ITEMS:,} objects")
+    numbers = itertools.count(1)
+
+    def counted(found: dict[str, Any]) -> dict[str, Any]:
+        if next(numbers) > MAX_ITEMS:
+            raise too_many
+        return found
+
+    if (text.count(",") if isinstance(text, str) else text.count(b",")) > MAX_COMMAS:
+        raise too_many
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_hook=counted)
     except (ValueError, RecursionError) as error:
         raise Refusal(f"the message is not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -39,7 +57,7 @@ def read(shape: type[Shape], value: object) -> Shape:
         return shape.model_validate(value)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        param = ".".join(map(str, first["loc"]))
+        param = ".".join(map(str, first["loc"])) or "the message"
         cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise Refusal(f"{param}: {cause}", param=param) from None
 

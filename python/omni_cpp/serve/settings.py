@@ -5,11 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from omni_cpp.errors import Error
 
 # Of the numbers that may be zero. The others must be above it.
 _MAY_BE_ZERO = {"port", "max_queue", "kept_chats", "media_cache_mb", "drain_seconds"}
+
+
+def _is_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +83,13 @@ class Settings:
         if self.ray_address and self.port == 0:
             raise Error("a free port cannot be picked on other machines; give --port")
         for url in self.encoder:
-            if not url.startswith(("http://", "https://")):
+            if not _is_url(url):
                 raise Error(f"--encoder cannot be {url!r}; give a URL such as http://HOST:PORT")
+
+    @property
+    def max_connections(self) -> int:
+        """The seats and both queues, and room for idle chats and requests that take no seat."""
+        return 64 + 2 * (self.max_calls + self.max_replies + 2 * self.max_queue)
 
     @property
     def origins(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
@@ -59,7 +60,9 @@ class _Shape(Fields):
         raise Refusal("give width, height and that much RGB, or padded_frames and float32 samples")
 
 
-def routes(towers: Towers, admission: Admission, settings: Settings) -> APIRouter:
+def routes(
+    towers: Towers, admission: Admission, settings: Settings, is_closing: asyncio.Event
+) -> APIRouter:
     router = APIRouter()
     description = describe(towers)
 
@@ -77,7 +80,7 @@ def routes(towers: Towers, admission: Admission, settings: Settings) -> APIRoute
                 await admission.seat(ticket)
                 yield (await encode_as(towers, job, identity)).astype("<f4").tobytes()
 
-        return Produced(rows(), BYTES, settings.idle_seconds)
+        return Produced(rows(), BYTES, settings.idle_seconds, is_closing)
 
     return router
 
