@@ -95,8 +95,8 @@ def test_a_person_goes_on_after_a_fault_and_after_ctrl_c(tiny_folder):
         read_until(rb"/help\..*> ")
         os.write(ours, b"/image no.png\n")
         read_until(rb"cannot open it.*> ")
-        os.write(ours, b"Hi\n")
-        read_until(rb"Hi.{60}")
+        os.write(ours, b"Pasted\nlines\n")  # one message, or the second would start a reply
+        read_until(rb"lines.{60}")
         process.send_signal(signal.SIGINT)
         read_until(rb"\(stopped\).*> ")
         os.write(ours, b"/quit\n")

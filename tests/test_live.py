@@ -1,6 +1,8 @@
 """Live calls on a sound card whose clock the test turns. test_talk.py has real PortAudio."""
 
+import resource
 import sys
+import threading
 import time
 import wave
 from contextlib import nullcontext
@@ -13,7 +15,7 @@ import pytest
 import omni_cpp as omni
 from omni_cpp.cli import main, terminal
 from omni_cpp.live import call as call_module
-from omni_cpp.live import devices, eyes, pieces
+from omni_cpp.live import devices, eyes, pieces, recorder
 from omni_cpp.live.ears import Ears, make_canceller
 
 PICTURE = np.zeros((28, 28, 3), np.uint8)
@@ -74,6 +76,7 @@ class Scripted:
 
     stats = SimpleNamespace(real_time_factor=0.5)
     transcript = ()
+    _native = SimpleNamespace(catch_up=lambda: None)
 
     def __init__(self, call, *replies):
         self.call, self.replies, self.inputs, self.interruptions = call, list(replies), [], 0
@@ -264,6 +267,34 @@ def test_a_call_that_fails_keeps_its_recording(card, tiny, tmp_path, monkeypatch
     with pytest.raises(omni.DeviceError, match=r"'USB (Mic|Speaker)' stopped"):
         call.run(tiny, on_start=lambda: card.turn(call, 1.5), on_event=fail)
     assert omni.Audio(tmp_path / "call.wav").duration == 1.5
+
+
+def test_a_full_disk_keeps_what_was_recorded(tmp_path, caplog):
+    limits, second = resource.getrlimit(resource.RLIMIT_FSIZE), tone(440, 1, 16000)
+    with recorder.recording(tmp_path / "call.wav") as record:
+        for _ in range(4):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, limits[1]))
+            try:
+                record(second, second)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert omni.Audio(tmp_path / "call.wav").duration == 2
+    assert caplog.text.count("the recording ends here") == 1
+
+
+def test_a_device_that_never_closes_does_not_hold_the_caller(card, monkeypatch):
+    monkeypatch.setattr(devices, "CLOSE_SECONDS", 0.01)
+    released, closed = threading.Event(), threading.Event()
+    with devices.open_stream("speaker", devices.find_device("speaker", None), print, print):
+        card.streams[1].close = lambda: (released.wait(60), closed.set())
+    assert not closed.is_set()
+    released.set()
+
+
+def test_bad_flags_are_reported_before_the_model(card, capsys):
+    for flags, cause in ((["--camera", "/no/camera"], "camera"), (["--duration", "0"], "above 0")):
+        assert main(["talk", "-m", "/no/model", *flags]) == 1
+        assert cause in capsys.readouterr().err
 
 
 def test_devices_are_listed_and_chosen(card, capsys):

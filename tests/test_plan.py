@@ -202,6 +202,11 @@ def test_the_published_example(run, interleaved):
     assert "132 frames at 384 x 800, grid [66, 50, 24]: 19,800 tokens" in run(*arguments)
 
 
+def test_a_silent_video_has_no_audio_markers():
+    plan = omni.plan(duration=4, size=(64, 64), audio_samples=0, target="qwen3-omni")
+    assert plan.total_tokens == plan.media_tokens + 2
+
+
 def test_files_are_told_by_their_content(run, tmp_path):
     names = ["large.png", "talk.wav", "clip.mp4"]
     files = [shutil.copy(kit.MEDIA / name, tmp_path / f"{name}.dat") for name in names]
@@ -234,6 +239,7 @@ def test_a_proposal_fits_and_wastes_little(target, media, share):
         ([__file__], "known format"),
         (["--duration", "nan"], "duration"),
         (["--duration", 1e9], "21,600"),
+        (["--duration", 10, "--audio-samples", 16000], "not both"),
         (["--size", "0x5"], "side"),
         (["--size", "99999x99999"], "limit"),
         (["--duration", 600, "--fit", 100], "the least is"),

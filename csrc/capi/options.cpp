@@ -106,6 +106,7 @@ SessionOptions to_session_options(const omni_session_options* given, const omni_
 
 ReplyOptions to_reply_options(const omni_reply_options* given) {
   const auto from = read_options(given, omni_reply_options_init, "omni_reply_options");
+  OMNI_CHECK(from.reserved == 0, "omni_reply_options.reserved must be 0");
   ReplyOptions to;
   to.max_tokens = unless_default<int>(from.max_tokens);
   to.sampling = to_sampling(from.sampling);

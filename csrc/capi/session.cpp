@@ -128,7 +128,7 @@ omni_status omni_session_transcript(omni_session* session, size_t index,
     if (index >= lines.size()) return nullptr;
     session->line_text = lines[index].text;
     session->line_view = {static_cast<int32_t>(lines[index].role), session->line_text.c_str(),
-                          lines[index].start, lines[index].end};
+                          session->line_text.size(), lines[index].start, lines[index].end};
     return &session->line_view;
   });
 }

@@ -3,6 +3,7 @@
  * Errors    A function that can fail returns a status, and then omni_last_error() says why.
  *           Nothing aborts, throws or prints.
  * Text      is UTF-8 and ends with a zero. It never becomes a control token unless you say so.
+ * Paths     are UTF-8 too. On Windows, the program's manifest must set activeCodePage to UTF-8.
  * Memory    What you pass in is copied. Handles may be freed in any order, and freeing NULL is
  *           harmless. A call that fails sets the handle that it would have made to NULL.
  * Threads   Models and voices serve any number of threads at once. A session or a message is for
@@ -179,7 +180,7 @@ typedef struct omni_reply_options {
   int32_t think;
   int32_t tts_template;
   int32_t force_listen; /* in duplex: 1 makes the model yield */
-  int32_t reserved;
+  int32_t reserved;     /* must be 0 */
 } omni_reply_options;
 
 OMNI_API void omni_sampling_init(omni_sampling* sampling, size_t size);
@@ -232,6 +233,7 @@ typedef struct omni_stats {
 typedef struct omni_utterance {
   int32_t role;
   const char* text;
+  size_t text_size;
   double start, end; /* seconds */
 } omni_utterance;
 

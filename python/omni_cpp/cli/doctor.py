@@ -17,7 +17,7 @@ from typing import Any
 from omni_cpp import Error, __version__, gpu, hub, self_test, sound_devices
 from omni_cpp._native import runtime
 from omni_cpp.cli import common
-from omni_cpp.sources import OFFICIAL, SYNTHETIC, locate
+from omni_cpp.sources import OFFICIAL, locate
 
 PACKAGES = (
     "numpy", "av", "Pillow", "gguf", "huggingface_hub", "sounddevice", "pywebrtc-audio",
@@ -64,14 +64,15 @@ def _sections(options: Namespace) -> Iterator[Section]:
 
 
 def _model_sections(options: Namespace) -> Iterator[Section]:
-    yield "model", _files(options.model, locate(options.model, options.quant, ALL_PARTS).folder)
+    folder = locate(options.model, options.quant, ALL_PARTS).folder
+    yield "model", _files(options.model, folder)
     model = common.load_model(options)
     yield "loaded", {"device": model.device, "precision": options.precision, "cache": options.cache}
     common.tell("running the self-test")
     outcomes = list(self_test.run(model, text_only=not model._native.has_audio))
     yield "self_test", [asdict(outcome) for outcome in outcomes]
     failed = ", ".join(outcome.name for outcome in outcomes if not outcome.passed)
-    if options.model.startswith(SYNTHETIC):
+    if folder.resolve().name in ("synthetic-tiny", "synthetic-full"):
         verdict = "it ran, but these tasks cannot pass on synthetic weights, which are meaningless"
         yield "result", {"self_test": verdict}
     elif failed:

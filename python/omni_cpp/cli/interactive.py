@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import select
 import shlex
 import sys
 from argparse import Namespace
@@ -115,9 +116,11 @@ class Conversation:
 
 def _read_message(is_typed: bool) -> str:
     lines = [_read_line("> " if is_typed else "")]
-    while lines[-1].endswith("\\"):
-        lines[-1] = lines[-1][:-1]
-        with suppress(EOFError):
+    may_be_pasted = is_typed and not lines[0].startswith("/")
+    with suppress(EOFError):
+        # The next line of a paste is there at once.
+        while lines[-1].endswith("\\") or (may_be_pasted and select.select([0], [], [], 0.02)[0]):
+            lines[-1] = lines[-1].removesuffix("\\")
             lines.append(_read_line("  " if is_typed else ""))
     return "\n".join(lines)
 

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 
-from omni_cpp import Call, sound_devices
+from omni_cpp import Call, Error, Model, sound_devices
 from omni_cpp.cli import common
 from omni_cpp.cli.terminal import Terminal
 
@@ -50,6 +50,8 @@ def run(options: Namespace) -> None:
         _list_devices(options)
         return
     common.check_output(options.record, *common.inputs(options))
+    if not (options.duration is None or options.duration > 0):
+        raise Error(f"--duration is {options.duration}; give a number of seconds above 0")
     call = Call(  # before the model, so that a missing device is reported before a download
         options.mode,
         microphone=options.microphone,
@@ -67,6 +69,16 @@ def run(options: Namespace) -> None:
         seed=options.seed,
     )
     model = common.load_model(options, vision=options.screen or options.camera is not None)
+    try:
+        _hold(call, model, options)
+    except Error:
+        if call.status.seconds:  # what was said and recorded is not lost with a device
+            _report(call, options)
+        raise
+    _report(call, options)
+
+
+def _hold(call: Call, model: Model, options: Namespace) -> None:
     terminal = Terminal(call, prints_words=not options.json)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         for number in (signal.SIGTERM, signal.SIGHUP):  # so that these too keep the recording
@@ -80,7 +92,6 @@ def run(options: Namespace) -> None:
             stack.enter_context(terminal.live())
 
         call.run(model, duration=options.duration, on_event=terminal.show, on_start=begin)
-    _report(call, options)
 
 
 def _report(call: Call, options: Namespace) -> None:

@@ -56,7 +56,7 @@ class Call:
 
     `camera` is a camera's number or device, or a function that gives the present picture.
     `record` is a WAV file to write. In "streaming", `pause` seconds of quiet end the user's turn.
-    Other keywords go to `Model.session`. Nothing is opened until `run`.
+    Other keywords go to `Model.session`. The devices are checked at once, and used by `run`.
     """
 
     def __init__(
@@ -83,6 +83,8 @@ class Call:
         self._mode, self._record = mode, record
         self._camera = (0 if camera else None) if isinstance(camera, bool) else camera
         self._screen = screen
+        with ExitStack() as trial:
+            self._open_eyes(trial)
         self._session_options: dict[str, Any] = {"speak": True} | session_options
         self._canceller = make_canceller(cancel_echo)
         self._cutter = (
@@ -142,6 +144,8 @@ class Call:
         with ExitStack() as stack:
             look = self._open_eyes(stack)
             session = stack.enter_context(model.session(self._mode, **self._session_options))
+            if self._mode == "duplex":  # or the first second would pay for the system prompt
+                session._native.catch_up()
             self._open_sound(stack)
             listener = threading.Thread(target=self._listen, args=[duration], name="omni-ears")
             self._session = session

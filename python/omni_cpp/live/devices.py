@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from omni_cpp.media.pcm import Samples
 BLOCK_SECONDS = 0.02
 # Enough to ride out a busy interpreter, and little enough that dropped speech stops at once.
 BUFFER_SECONDS = 0.1
+CLOSE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,12 @@ def open_stream(
     finally:
         is_wanted = False
         if stream is not None:
-            stream.close()
+            # A sound server that hangs would block this for ever, and PortAudio's exit as well.
+            closing = threading.Thread(target=stream.close, daemon=True)
+            closing.start()
+            closing.join(CLOSE_SECONDS)
+            if closing.is_alive() and hasattr(portaudio, "_exit_handler"):
+                atexit.unregister(portaudio._exit_handler)
 
 
 def lost(kind: str, device: SoundDevice) -> DeviceError:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
-import wave
+import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from omni_cpp.files import replacing
 from omni_cpp.media.pcm import RATE, Samples, to_sixteen_bits
 
-MAX_HOURS = 18  # a WAV file holds 4 GiB
+MAX_BYTES = 18 * 3600 * 4 * RATE  # a WAV file holds 4 GiB
+_HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 
 _log = logging.getLogger("omni_cpp")
+
+
+def _header(size: int) -> bytes:
+    form = (16, 1, 2, RATE, 4 * RATE, 4, 16)  # stereo 16-bit PCM
+    return _HEADER.pack(b"RIFF", 36 + size, b"WAVEfmt ", *form, b"data", size)
 
 
 @contextmanager
@@ -24,13 +31,25 @@ def recording(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Samples
     if path is None:
         yield lambda *_: None
         return
-    with replacing(path) as file, wave.open(file, "wb") as writer:
-        writer.setparams((2, 2, RATE, 0, "NONE", ""))
+    # Unbuffered, and whole after every block, so that a full disk loses nothing written before.
+    with replacing(path) as file:
+        descriptor, size, has_stopped = file.fileno(), 0, False
+        os.pwrite(descriptor, _header(0), 0)
 
         def append(user: Samples, model: Samples) -> None:
-            room = MAX_HOURS * 3600 * RATE - writer.tell()
-            if 0 < room <= len(user):
-                _log.warning("the recording is full after %d hours; the call goes on", MAX_HOURS)
-            writer.writeframesraw(to_sixteen_bits(np.stack([user, model], 1)[:room]).tobytes())
+            nonlocal size, has_stopped
+            if has_stopped:
+                return
+            data, end = to_sixteen_bits(np.stack([user, model], 1)).tobytes(), _HEADER.size + size
+            try:
+                if size + len(data) > MAX_BYTES or os.pwrite(descriptor, data, end) < len(data):
+                    raise OSError(errno.ENOSPC, "there is no room for more")
+                os.pwrite(descriptor, _header(size + len(data)), 0)
+                size += len(data)
+            except OSError as error:
+                has_stopped = True
+                with suppress(OSError):
+                    os.ftruncate(descriptor, end)
+                _log.warning("the recording ends here (%s); the call goes on", error.strerror)
 
         yield append

@@ -52,7 +52,7 @@ def plan(
             raise Error(f"{target} is planned without a model; leave it out")
         theirs = qwen.Options(**options)
         if size and duration and not theirs.use_audio_in_video:  # then the sound stands apart
-            described = describe(duration, size, 0) + describe(None, None, audio_samples)
+            described = describe(duration, size, 0) + describe(None, None, audio_samples or None)
         else:
             described = describe(duration, size, audio_samples)
         extents = _required([*map(measure, media), *described])

@@ -60,7 +60,11 @@ def describe(duration: float | None, size: Size | None, samples: int | None) -> 
     if duration is not None:
         check_number("duration", duration, 0.001, longest, whole=False)
     if size is None:
-        if samples is None and duration is not None:
+        if duration is not None:
+            if samples is not None:
+                raise Error(
+                    "a sound has a duration or audio samples, not both; a video needs a size"
+                )
             samples = round(duration * RATE)
         return [] if samples is None else [_sound("sound", samples)]
     if not (isinstance(size, tuple | list) and len(size) == 2):
