@@ -41,7 +41,8 @@ class LlamaCpp:
 
     def feed(self, rows: int) -> float:
         """Seconds for one pass, with the last row's logits."""
-        batch = llama_cpp.llama_batch_get_one((llama_cpp.llama_token * rows)(*range(rows)), rows)
+        tokens = (llama_cpp.llama_token * rows)(*range(rows))  # the batch only points to them
+        batch = llama_cpp.llama_batch_get_one(tokens, rows)
         start = time.perf_counter()
         if llama_cpp.llama_decode(self._context, batch) != 0:
             raise SystemExit("llama.cpp failed to decode")
