@@ -63,8 +63,15 @@ Scheduler::~Scheduler() {
   thread_.join();
 }
 
-Scheduler::Totals Scheduler::totals() const { return Lock(mutex_), totals_; }
-int Scheduler::waiting_steps() const { return Lock(mutex_), waiting_.size(); }
+Scheduler::Totals Scheduler::totals() const {
+  const Lock lock(mutex_);
+  return totals_;
+}
+
+int Scheduler::waiting_steps() const {
+  const Lock lock(mutex_);
+  return waiting_.size();
+}
 
 double Scheduler::submit(Caller& caller, Stage stage, Work* work, Task task,
                          const StopRequest& stop) {

@@ -136,6 +136,11 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     options = read_options(settings.ray_config)
     port = settings.port
     if settings.ray_address:
+        if not (settings.api_key or settings.allow_anonymous):
+            raise Error(
+                "a running Ray may already listen on other addresses than --host; "
+                "set --api-key, or do without one with --allow-anonymous"
+            )
         process.resolve(settings)
     else:
         process.check_tls(settings)
