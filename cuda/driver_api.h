@@ -20,7 +20,12 @@ enum Status {
   kCaptureUnsupported = 900,
   kCaptureInvalidated = 901,
 };
-enum DeviceAttribute { kMultiprocessors = 16, kCapabilityMajor = 75, kCapabilityMinor = 76 };
+enum DeviceAttribute {
+  kMultiprocessors = 16,
+  kIntegrated = 18,
+  kCapabilityMajor = 75,
+  kCapabilityMinor = 76
+};
 inline constexpr int kMaxDynamicShared = 8;  // a function's attribute
 inline constexpr int kNonBlocking = 1;       // a stream's flag
 inline constexpr int kCaptureThreadLocal = 1;
@@ -28,6 +33,7 @@ inline constexpr int kCaptureThreadLocal = 1;
 // Each returns a Status.
 #define OMNI_DRIVER_FUNCTIONS(X)                                                                  \
   X(cuInit, unsigned)                                                                             \
+  X(cuDriverGetVersion, int*)                                                                     \
   X(cuGetErrorString, int, const char**)                                                          \
   X(cuDeviceGetCount, int*)                                                                       \
   X(cuDeviceGet, int*, int)                                                                       \

@@ -21,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build/gpu"
-SITE, BUILD = WORK / "site", WORK / "cmake"
+SITE, BROUGHT, BUILD = WORK / "site", WORK / "brought", WORK / "cmake"
 STEPS = ("install", "kernels", "instructions", "ops", "goldens", "sanitizer", "bench")
 STEP_SECONDS = 570
 REPORTED_LINES = 120
@@ -50,9 +50,10 @@ class Checker:
         self.emulated = options.device == "cuda-emulator"
         self.shown: list[str] = []
         self.deadline = 0.0
-        paths = [str(SITE), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(SITE), str(BROUGHT), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
+            "PATH": os.pathsep.join([str(BROUGHT / "bin"), *os.get_exec_path()]),
             "PYTHONUNBUFFERED": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # the tests need none of a machine's plugins
             "OMNI_CPP_CUDA_MODULES": str(BUILD),
@@ -71,7 +72,7 @@ class Checker:
 
     def run(self, *command: object, show: bool = True, **settings: str) -> str:
         words = list(map(str, command))
-        if not shutil.which(words[0]):
+        if not shutil.which(words[0], path=self.environment["PATH"]):
             raise StepFailed(f"{words[0]} was not found")
         with subprocess.Popen(
             words,
@@ -113,9 +114,11 @@ class Checker:
         """Without this step, the later ones use whichever omni_cpp Python finds."""
         shutil.rmtree(SITE, ignore_errors=True)
         wheels = sorted(self.options.wheels.resolve().glob("*.whl")) if self.options.wheels else []
-        flags = ["--no-index", "--no-deps", "--no-build-isolation", "--target", SITE]
-        flags.append(f"--config-settings=build-dir={WORK / 'wheel'}")
-        self.run(sys.executable, "-m", "pip", "install", *flags, *wheels, ROOT)
+        install = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]
+        if wheels:  # first, since the build may need them
+            self.run(*install, "--target", BROUGHT, *wheels)
+        flags = ["--no-build-isolation", f"--config-settings=build-dir={WORK / 'wheel'}"]
+        self.run(*install, *flags, "--target", SITE, ROOT)
 
     def kernels(self) -> None:
         self.run(

@@ -101,7 +101,7 @@ std::string cures(const Device& device, const ModelOptions& options, bool for_se
   if (for_session && !options.eight_bit_cache) list += ", use cache=\"8-bit\"";
   list += for_session ? ", ask for a smaller context" : ", use a smaller quantization";
   return list + ", leave out vision, audio or speech, or keep a part on the CPU, as in " +
-         "device=\"cuda,vision=cpu\"";
+         "device=\"cuda,vision=cpu\"; device=\"cpu\" needs none of the card";
 }
 
 }  // namespace

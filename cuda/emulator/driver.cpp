@@ -57,8 +57,9 @@ int refuse(Status status, std::string why) {
 }
 
 int read_settings() {
-  emulator.settings = {{"reverse", 0},     {"memory", 16e9}, {"multiprocessors", 4}, {"cards", 1},
-                       {"capability", 86}, {"graphs", 1},    {"faulty", 0}};
+  emulator.settings = {{"reverse", 0},    {"memory", 16e9},   {"multiprocessors", 4},
+                       {"cards", 1},      {"capability", 86}, {"graphs", 1},
+                       {"integrated", 0}, {"driver", 13000},  {"faulty", 0}};
   const char* text = std::getenv("OMNI_CPP_EMULATOR");
   std::istringstream list(text ? text : "");
   for (std::string name; std::getline(list, name, '='); list.ignore()) {
@@ -175,6 +176,12 @@ int cuGetErrorString(int, const char** text) {
   return kSuccess;
 }
 
+int cuDriverGetVersion(int* version) {
+  const std::lock_guard lock(emulator.mutex);
+  *version = emulator.settings["driver"];
+  return kSuccess;
+}
+
 int cuDeviceGetCount(int* count) {
   const std::lock_guard lock(emulator.mutex);
   *count = emulator.settings["cards"];
@@ -195,6 +202,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
   const std::lock_guard lock(emulator.mutex);
   const int capability = emulator.settings["capability"];
   *value = attribute == kCapabilityMajor   ? capability / 10
+           : attribute == kIntegrated      ? emulator.settings["integrated"]
            : attribute == kCapabilityMinor ? capability % 10
                                            : emulator.settings["multiprocessors"];
   return kSuccess;

@@ -36,6 +36,8 @@ Card::Card(const Driver& driver, int index) : driver_(driver), info_{index} {
   ask(driver, &Driver::cuDeviceGetAttribute, &info_.major, kCapabilityMajor, device_);
   ask(driver, &Driver::cuDeviceGetAttribute, &info_.minor, kCapabilityMinor, device_);
   ask(driver, &Driver::cuDeviceGetAttribute, &info_.multiprocessors, kMultiprocessors, device_);
+  ask(driver, &Driver::cuDeviceGetAttribute, &info_.is_integrated, kIntegrated, device_);
+  ask(driver, &Driver::cuDriverGetVersion, &info_.driver_version);
   info_.name = name;
   ask(driver, &Driver::cuDevicePrimaryCtxRetain, &context_, device_);
 }
@@ -49,6 +51,8 @@ Card::~Card() {
 std::pair<size_t, size_t> Card::memory() const {
   size_t free = SIZE_MAX, total = SIZE_MAX;
   call(&Driver::cuMemGetInfo_v2, &free, &total);
+  // There the driver counts the page cache as used.
+  if (info_.is_integrated) free = std::min(available_memory(), total);
   return {free, total};
 }
 

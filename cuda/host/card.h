@@ -16,6 +16,8 @@ struct CardInfo {
   std::string name;
   int major = 0, minor = 0;  // of its compute capability
   int multiprocessors = 0;
+  int is_integrated = 0;   // whether its memory is the host's
+  int driver_version = 0;  // 12040 for CUDA 12.4
 };
 
 // Since the card was opened.

@@ -10,6 +10,8 @@ namespace {
 
 // Fewer are launched as quickly one by one.
 constexpr size_t kShortestGraph = 4;
+// Earlier ones take much more of the card's memory for each captured launch than a plan allows.
+constexpr int kOldestGraphDriver = 12040;
 // Graphs take the driver's memory too. An 8 GB card keeps the steps of about ten calls.
 constexpr size_t kCardBytesPerLaunch = 256 << 10;
 
@@ -48,7 +50,7 @@ void Queue::wait() {
 
 Handle Queue::flush() {
   if (!pending_.empty() && !std::exchange(is_busy_, true)) ++card_->busy_streams;
-  if (pending_.size() < kShortestGraph || card_->is_stand_in()) {
+  if (pending_.size() < kShortestGraph || card_->info().driver_version < kOldestGraphDriver) {
     flush_singly();
     return stream_.get();
   }

@@ -20,6 +20,10 @@ inline constexpr float kPi = 3.14159265358979f;
 // Stands for the top score before any key, where infinity would give NaN.
 inline constexpr float kLowest = -1e30f;
 
+// A product's inputs are divided by this before they become halves, and its sums multiplied by it.
+// Qwen3 has activations beyond a half's 65,504; the price is an error of up to 2e-6 in tiny ones.
+inline constexpr float kHeadroom = 64;
+
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Vector {
   T at[kCount];
@@ -40,6 +44,10 @@ OMNI_DEVICE float* row_of(const Tensor& x, int row) { return in_global(x.data) +
 // Half 0 or 1 of a word.
 OMNI_DEVICE float half_of(uint32_t pair, int index) {
   return widen_half(static_cast<uint16_t>(pair >> 16 * index));
+}
+
+OMNI_DEVICE uint32_t pack_inputs(float low, float high) {
+  return pack_halves(low * (1 / kHeadroom), high * (1 / kHeadroom));
 }
 
 OMNI_DEVICE float logistic(float x) { return 1 / (1 + expf(-x)); }

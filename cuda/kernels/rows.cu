@@ -83,8 +83,8 @@ OMNI_DEVICE void stage_rows(const Staging& staging) {
   if constexpr (kHalves) {
     // A lane's inputs 4t to 4t + 3 go where mma's B operand has that lane's: 2t and 2t + 8.
     uint32_t* step = static_cast<uint32_t*>(staging.y) + index / kStepInputs * 8;
-    step[column / 4 % 4] = pack_halves(values.at[0], values.at[1]);
-    step[column / 4 % 4 + 4] = pack_halves(values.at[2], values.at[3]);
+    step[column / 4 % 4] = pack_inputs(values.at[0], values.at[1]);
+    step[column / 4 % 4 + 4] = pack_inputs(values.at[2], values.at[3]);
   } else {
     store(static_cast<float*>(staging.y) + index, values);
   }

@@ -110,7 +110,7 @@ struct TensorBlock {
     if (output >= product.y.columns) return;
     for (int local = thread_index() / kOutputs; local < rows; local += kThreads / kOutputs) {
       const int row = blockIdx.x * kRows + local;
-      const float sum = results[local * kPitch + column];
+      const float sum = kHeadroom * results[local * kPitch + column];
       if (product.splits == 1) {
         finish(product, row, output, sum);
       } else {

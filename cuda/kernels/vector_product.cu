@@ -25,14 +25,15 @@ OMNI_DEVICE void vector_product(const Product& product) {
       if (input < product.pitch) values = load<Vector<float, 4>>(x + input);
       uint32_t a[4];
       tiles[step / kTileSteps].halves(step % kTileSteps, a);
-      mma(sums[step % 2], a, pack_halves(values.at[0], values.at[1]),
-          pack_halves(values.at[2], values.at[3]));
+      mma(sums[step % 2], a, pack_inputs(values.at[0], values.at[1]),
+          pack_inputs(values.at[2], values.at[3]));
     }
   }
   float* partial = dynamic_shared<float>() + warp_index() * kPartialFloats;
   OMNI_UNROLL
   for (int i = 0; i < 4; ++i) {
-    partial[(2 * member + i % 2) * kPanelOutputs + group + i / 2 * 8] = sums[0][i] + sums[1][i];
+    partial[(2 * member + i % 2) * kPanelOutputs + group + i / 2 * 8] =
+        kHeadroom * (sums[0][i] + sums[1][i]);
   }
   finish_panel(product, panel, 0, block_warps());
 }

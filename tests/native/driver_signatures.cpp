@@ -33,6 +33,7 @@ constexpr bool same(int ours, int theirs) { return ours == theirs; }
 static_assert(same(kSuccess, CUDA_SUCCESS));
 static_assert(same(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY));
 static_assert(same(kMultiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
+static_assert(same(kIntegrated, CU_DEVICE_ATTRIBUTE_INTEGRATED));
 static_assert(same(kCapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR));
 static_assert(same(kCapabilityMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
 static_assert(same(kMaxDynamicShared, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));

@@ -117,6 +117,28 @@ void long_products(Gpu& gpu) {
   }
 }
 
+void extreme_inputs(Gpu& gpu) {
+  for (const float deviation : {3e5f, 1e-2f}) {
+    for (const int rows : {1, 20}) {
+      const double error = error_against_reference(gpu, [&](Rig& rig) {
+        rig.stream().run(op::Linear{
+            rig.tensor(rows, 40), rig.tensor(rows, 256, 0, deviation),
+            rig.matrix({{DType::kQ4_K, 20}, {DType::kF16, 20}}, 256, 1, Tolerance::kSixteenBits)});
+      });
+      check(error <= kByteError / 10, rows, " rows of about ", deviation, ": error ", error);
+    }
+  }
+}
+
+// It changes the emulator's settings, so it comes last.
+void check_unusual_card() {
+  setenv("OMNI_CPP_EMULATOR", "driver=12020,integrated=1,memory=1e15", true);
+  Gpu gpu({Platform::kEmulator});
+  check(gpu.free_bytes() < 1e14, "an integrated card has what the host has free");
+  cuda::self_check(gpu);
+  check(gpu.card().counters.captures == 0, "an old driver gets no graphs");
+}
+
 void check_ops(Gpu& gpu) {
   const int multiprocessors = gpu.multiprocessors;
   gpu.precision = Precision::kExact;
@@ -127,6 +149,7 @@ void check_ops(Gpu& gpu) {
     gpu.multiprocessors = assumed;
     OpSuite(gpu, gpu.precision).run();
     long_products(gpu);
+    extreme_inputs(gpu);
   }
   gpu.multiprocessors = multiprocessors;
 }
@@ -179,6 +202,7 @@ int main(int count, char** arguments) try {
   }
   if (wanted("ops")) check_ops(gpu);
   if (wanted("streams")) check_streams(gpu);
+  if (wanted("streams") && emulated) check_unusual_card();
   return finish();
 } catch (const omni::Error& error) {
   std::cout << "FAILED " << error.what() << std::endl;
