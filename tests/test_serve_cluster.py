@@ -10,4 +10,4 @@ from omni_cpp.serve.settings import Settings
 def test_joining_a_ray_needs_a_key(monkeypatch):
     monkeypatch.setattr(cluster, "_ray", lambda *_: pytest.fail("it went on to Ray"))
     with pytest.raises(omni.Error, match="--api-key"):
-        cluster.serve(Settings(model="any", ray_address="127.0.0.1:6399"), print)
+        cluster.serve(Settings(model="any", ray=True, ray_address="127.0.0.1:6399"), print)
