@@ -100,6 +100,7 @@ def run(
         ops[stage] = [record for record in records if record.stage == stage]
 
     tell("a reply's first words")
+    work.reply(SHORT_WINDOW)  # the first reply alone touches new memory
     usual, short = work.reply(None), work.reply(SHORT_WINDOW)
     totals = {name: median(unit.total for unit in each) for name, each in units.items()}
     return {
