@@ -20,7 +20,7 @@ CLIPS = {
 
 
 def plain_log_mel(signal):
-    padded = np.pad(np.float64(signal), 200, mode="reflect")
+    padded = np.pad(signal.astype(np.float64), 200, mode="reflect")
     frames = padded[160 * np.arange(len(signal) // 160)[:, None] + np.arange(400)]
     power = np.abs(np.fft.rfft(frames * np.hanning(401)[:400])) ** 2
     return np.log10(np.maximum(power @ media.mel_filters().T, 1e-10))
