@@ -115,6 +115,7 @@ def heic(pixels, quarter_turns):
     with av.open(video, "w", "mp4") as container:
         track = container.add_stream("libx265", 1, {"x265-params": "log-level=none:lossless=1"})
         track.width, track.height = width, height
+        track.codec_context.max_b_frames = 0  # a lone frame has no decoding time otherwise
         container.mux(track.encode(av.VideoFrame.from_ndarray(pixels)) + track.encode(None))
     with av.open(io.BytesIO(video.getvalue())) as container:
         setup = container.streams[0].codec_context.extradata
