@@ -82,8 +82,9 @@ void round_to_bytes(const float* values, Block& block) {
 
 int span_words(int inputs) { return divide_up(inputs, kSpanValues) * kSpanWeightWords; }
 
-PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType stored,
-                     int outputs) {
+PackedPart plan_part(const Machine& machine, const MatrixSource& source) {
+  const DType stored = source.parts[0].dtype;
+  const int outputs = source.outputs();
   const bool fast = machine.precision == Precision::kFast;
   PackedPart part = {.outputs = outputs};
   part.quantized = is_quantized(stored) ||
@@ -112,9 +113,8 @@ PackedPart plan_part(const Machine& machine, const MatrixSource& source, DType s
   return part;
 }
 
-void fill_part(const Machine& machine, const MatrixSource& source, std::span<const StoredRows> runs,
-               const PackedPart& part) {
-  const DTypeTraits& stored = traits(runs[0].dtype);
+void fill_part(const Machine& machine, const MatrixSource& source, const PackedPart& part) {
+  const DTypeTraits& stored = traits(source.parts[0].dtype);
   const int width = part.quantized ? machine.kernels.block_width : machine.kernels.dense_width;
   const size_t count = static_cast<size_t>(source.taps) * source.inputs;
   const size_t row_bytes = byte_size(stored.dtype, count);
@@ -125,10 +125,7 @@ void fill_part(const Machine& machine, const MatrixSource& source, std::span<con
   machine.pool.run(part.panels, [&](int panel, int worker) {
     float* values = &buffers[worker * (padded + words)];
     for (int column = 0; column < std::min(width, part.outputs - panel * width); ++column) {
-      const StoredRows* run = runs.data();
-      int row = panel * width + column;
-      for (; row >= run->count; ++run) row -= run->count;
-      const std::byte* from = run->data + row * row_bytes;
+      const std::byte* from = source.row(panel * width + column);
       std::byte* at = part.data + panel * part.panel_bytes;
       Block block;
       if (stored.block_values > 1) {
@@ -160,15 +157,10 @@ void fill_part(const Machine& machine, const MatrixSource& source, std::span<con
 
 Matrix pack(const Machine& machine, const MatrixSource& source, Arena& arena) {
   auto parts = std::make_shared<PackedParts>();
-  const std::span<const StoredRows> runs = source.parts;
-  for (size_t first = 0, last = 0; first < runs.size(); first = last) {
-    int outputs = 0;
-    for (; last < runs.size() && runs[last].dtype == runs[first].dtype; ++last) {
-      outputs += runs[last].count;
-    }
-    PackedPart part = plan_part(machine, source, runs[first].dtype, outputs);
+  for (const MatrixSource& run : source.split_by_type()) {
+    PackedPart part = plan_part(machine, run);
     part.data = arena.bytes(part.panels * part.panel_bytes);
-    fill_part(machine, source, runs.subspan(first, last - first), part);
+    fill_part(machine, run, part);
     parts->push_back(part);
   }
   return {source.outputs(), source.taps, source.inputs, parts};

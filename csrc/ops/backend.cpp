@@ -93,6 +93,22 @@ int MatrixSource::outputs() const {
   return total;
 }
 
+std::vector<MatrixSource> MatrixSource::split_by_type() const {
+  std::vector<MatrixSource> runs;
+  for (const StoredRows& part : parts) {
+    if (runs.empty() || runs.back().parts[0].dtype != part.dtype)
+      runs.push_back({{}, inputs, taps, tolerance});
+    runs.back().parts.push_back(part);
+  }
+  return runs;
+}
+
+const std::byte* MatrixSource::row(int output) const {
+  const StoredRows* part = parts.data();
+  for (; output >= part->count; ++part) output -= part->count;
+  return part->data + output * byte_size(part->dtype, inputs) * taps;
+}
+
 void Stream::poll() const {
   if (should_stop && (*should_stop)()) throw Interrupted();
 }

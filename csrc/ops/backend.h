@@ -36,6 +36,9 @@ struct MatrixSource {
   Tolerance tolerance = Tolerance::kSixteenBits;
 
   int outputs() const;
+  const std::byte* row(int output) const;
+  // Neighbouring parts of one type, which a backend packs as one.
+  std::vector<MatrixSource> split_by_type() const;
 };
 
 // Thrown by Stream::run when the stream is told to stop.

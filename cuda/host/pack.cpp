@@ -114,11 +114,12 @@ void write_scales(DType dtype, const PanelTiles& rows, int index, std::byte* til
   }
 }
 
-PackedPart plan_part(Precision precision, const MatrixSource& source, DType stored, int outputs) {
+PackedPart plan_part(Precision precision, const MatrixSource& source) {
+  const DType stored = source.parts[0].dtype;
   const bool fast = precision == Precision::kFast;
   PackedPart part = {stored,
                      fast && (is_quantized(stored) || source.tolerance != Tolerance::kFloat),
-                     outputs, round_up(source.inputs, kStepInputs)};
+                     source.outputs(), round_up(source.inputs, kStepInputs)};
   part.tiles = divide_up(source.taps * part.pitch, kTileInputs);
   if (is_quantized(stored)) return part;
   // Coarse 8-bit products are for a CPU's integer units. Here halves are as quick, and closer.
@@ -131,9 +132,8 @@ PackedPart plan_part(Precision precision, const MatrixSource& source, DType stor
 // Packs panels for one thread.
 class PanelWriter {
  public:
-  PanelWriter(const MatrixSource& source, std::span<const StoredRows> runs, const PackedPart& part)
+  PanelWriter(const MatrixSource& source, const PackedPart& part)
       : source_(source),
-        runs_(runs),
         part_(part),
         values_(part.tiles * kTileInputs),
         padded_(kPanelOutputs * byte_size(part.dtype, values_.size())) {}
@@ -162,16 +162,15 @@ class PanelWriter {
  private:
   // An output's weights in the part's type, with zeros after each tap and up to a whole tile.
   const std::byte* padded_row(int output, int slot) {
-    const StoredRows* run = runs_.data();
-    for (; output >= run->count; ++run) output -= run->count;
-    const size_t inputs = source_.inputs, tap_bytes = byte_size(run->dtype, inputs);
-    const std::byte* from = run->data + output * tap_bytes * source_.taps;
-    const bool converts = run->dtype != part_.dtype;
+    const DType stored = source_.parts[0].dtype;
+    const size_t inputs = source_.inputs, tap_bytes = byte_size(stored, inputs);
+    const std::byte* from = source_.row(output);
+    const bool converts = stored != part_.dtype;
     if (!converts && source_.taps * inputs == values_.size()) return from;
 
     std::byte* to = &padded_[slot * padded_.size() / kPanelOutputs];
     for (int tap = 0; tap < source_.taps; ++tap, from += tap_bytes) {
-      if (converts) dequantize(run->dtype, from, {&values_[tap * part_.pitch], inputs});
+      if (converts) dequantize(stored, from, {&values_[tap * part_.pitch], inputs});
       if (!converts) std::memcpy(to + byte_size(part_.dtype, tap * part_.pitch), from, tap_bytes);
     }
     if (converts) quantize(part_.dtype, values_, to);
@@ -179,18 +178,16 @@ class PanelWriter {
   }
 
   const MatrixSource& source_;
-  std::span<const StoredRows> runs_;
   const PackedPart& part_;
   std::vector<float> values_;
   std::vector<std::byte> padded_;
 };
 
-void fill_part(Card& card, ThreadPool& pool, const MatrixSource& source,
-               std::span<const StoredRows> runs, const PackedPart& part) {
+void fill_part(Card& card, ThreadPool& pool, const MatrixSource& source, const PackedPart& part) {
   const size_t panel_bytes = tile_layout(part.dtype).panel_bytes(part.tiles);
   const int panels = divide_up(part.outputs, kPanelOutputs);
   const int batch = std::clamp<size_t>(kUploadBytes / panel_bytes, 1, panels);
-  std::vector<PanelWriter> writers(pool.size(), PanelWriter(source, runs, part));
+  std::vector<PanelWriter> writers(pool.size(), PanelWriter(source, part));
   const auto packed = std::make_unique_for_overwrite<std::byte[]>(batch * panel_bytes);
   for (int first = 0; first < panels; first += batch) {
     const int count = std::min(batch, panels - first);
@@ -206,19 +203,12 @@ void fill_part(Card& card, ThreadPool& pool, const MatrixSource& source,
 Matrix pack(Card& card, ThreadPool& pool, Precision precision, const MatrixSource& source,
             Arena& arena) {
   auto parts = std::make_shared<PackedParts>();
-  const std::span<const StoredRows> runs = source.parts;
-  for (size_t first = 0, last = 0; first < runs.size(); first = last) {
-    int outputs = 0;
-    for (; last < runs.size() && runs[last].dtype == runs[first].dtype; ++last) {
-      outputs += runs[last].count;
-    }
-    PackedPart part = plan_part(precision, source, runs[first].dtype, outputs);
+  for (const MatrixSource& run : source.split_by_type()) {
+    PackedPart part = plan_part(precision, run);
     const size_t bytes =
-        divide_up(outputs, kPanelOutputs) * tile_layout(part.dtype).panel_bytes(part.tiles);
+        divide_up(part.outputs, kPanelOutputs) * tile_layout(part.dtype).panel_bytes(part.tiles);
     part.data = arena.bytes(bytes);
-    if (bytes > 0 && !card.is_stand_in()) {
-      fill_part(card, pool, source, runs.subspan(first, last - first), part);
-    }
+    if (bytes > 0 && !card.is_stand_in()) fill_part(card, pool, run, part);
     parts->push_back(part);
   }
   return {source.outputs(), source.taps, source.inputs, parts};
