@@ -2,11 +2,12 @@ import functools
 import os
 import signal
 
+import gguf
 import kit
 import pytest
 
 import omni_cpp as omni
-from omni_cpp.convert import convert, recipe
+from omni_cpp.convert import convert, recipe, synthetic, writer
 
 
 def pytest_addoption(parser):
@@ -47,6 +48,20 @@ def folder_of(checkpoint_of, tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def hollow_folder(tmp_path_factory):
+    """`synthetic:full`, with holes in its files in place of their 9 GB of weights."""
+    folder = tmp_path_factory.mktemp("hollow")
+    for file in synthetic.plan_full():
+        path = folder / file.path
+        path.parent.mkdir(exist_ok=True)
+        writer.write_header(path, file)
+        sizes = [path.stat().st_size, *(entry.byte_count for entry in file.entries.values())]
+        with path.open("ab") as hollow:
+            hollow.truncate(sum(gguf.GGUFWriter.ggml_pad(size, 32) for size in sizes))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,9 @@ import kit
 import numpy as np
 
 import omni_cpp as omni
-from omni_cpp._native import probe
+from omni_cpp._native import gpu, probe, runtime
 from omni_cpp.convert.recipe import normal
+from omni_cpp.sources import locate
 
 
 @contextmanager
@@ -105,3 +106,13 @@ def ids(model, text):
 def summary(events):
     """Events in a form that compares by value."""
     return [(e.samples.tobytes(), e.tokens) if isinstance(e, omni.Speech) else e for e in events]
+
+
+def load_compact(folder, *, device, precision="fast", decoder=True, **parts):
+    """As on a card that is short of memory, however much this one has."""
+    where = locate(folder, None, ["decoder"] * decoder)
+    wanted = (parts.get(name, True) for name in ("vision", "audio", "speech"))
+    backend = runtime.Device(device, precision == "exact", 0)
+    return omni.Model(
+        gpu.load_compact(backend, str(where.folder), str(where.decoder or ""), *wanted), where
+    )

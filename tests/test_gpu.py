@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import kit
 import numpy as np
 import pytest
-from probing import golden_voice, ids, noise, of_type, second, summary, tapped
+from probing import golden_voice, ids, load_compact, noise, of_type, second, summary, tapped
 
 import omni_cpp as omni
 from omni_cpp import gpu
@@ -88,6 +88,13 @@ def vocoder(model):
 def test_fast_stays_within_its_bound(fast, on_cpu, stage):
     error = kit.relative_error(stage(fast), stage(on_cpu))
     assert 1e-6 < error < (EIGHT_BITS if stage is tts else SIXTEEN_BITS)
+
+
+@pytest.mark.parametrize("stage", [vision, audio, flow])
+def test_a_small_cards_eight_bit_weights(tiny_folder, device, fast, on_cpu, stage):
+    want = stage(on_cpu)
+    error = kit.relative_error(stage(load_compact(tiny_folder, device=device)), want)
+    assert 2 * kit.relative_error(stage(fast), want) < error < EIGHT_BITS
 
 
 def test_an_eight_bit_cache_in_fast(load, tiny_folder, on_cpu):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -120,3 +121,53 @@ def test_too_little_memory_names_the_need_and_the_cures(chat):
     assert status == 1
     for words in ("the model needs", "is free on cuda:0", "vision=cpu"):
         assert words in said
+    status, said = chat("auto", "memory=1e8")
+    assert status == 0
+    assert "running on the CPU instead, since the model needs" in said
+
+
+@pytest.fixture
+def on_a_tight_card(tiny_folder):
+    """Runs a script with `model` on a card that just holds it and a call."""
+    if not EMULATOR.exists():
+        pytest.skip("this build has no CUDA emulator")
+    memory = gpu.plan_memory(tiny_folder).total + (129 << 20)
+
+    def run(script):
+        start = "import sys, pytest, omni_cpp as omni\nfrom omni_cpp._native import runtime\n"
+        start += "model = omni.Model.load(sys.argv[1], device='cuda-emulator')\n"
+        result = subprocess.run(
+            [sys.executable, "-c", start + textwrap.dedent(script), tiny_folder],
+            env=os.environ | {"OMNI_CPP_EMULATOR": f"memory={memory}"},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    return run
+
+
+def test_a_tight_card_shortens_the_default_context_and_says_so(on_a_tight_card):
+    said = on_a_tight_card("""
+        for mode in ("chat", "streaming"):
+            with pytest.raises(omni.ContextFull, match="4096"):
+                model.session(mode).prefill("1" * 5000)
+        model.session(context=6000).prefill("1" * 5000)
+    """)
+    assert "contexts default to 4096 rows" in said
+
+
+def test_idle_voices_give_way_to_a_session(on_a_tight_card):
+    on_a_tight_card("""
+        def speaking(steps):
+            return model.session(speak=True, context=1, sampling=omni.Sampling(flow_steps=steps))
+
+        def too_large():
+            row = runtime.session_bytes(model._native, 1, False, False)
+            return model.session(context=runtime.free_bytes(model._native) // row + 1)
+
+        with speaking(10), pytest.raises(omni.DeviceError, match="is free"):
+            too_large()
+        too_large()
+    """)

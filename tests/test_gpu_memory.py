@@ -2,28 +2,17 @@
 
 import functools
 
-import gguf
 import pytest
 
 import omni_cpp as omni
 from omni_cpp import gpu
-from omni_cpp.convert import synthetic, writer
 
 SMALL_CARD = 7_500_000_000
 
 
 @pytest.fixture(scope="module")
-def plan(tmp_path_factory):
-    """Plans for `synthetic:full`, whose files have holes in place of their 9 GB of weights."""
-    folder = tmp_path_factory.mktemp("hollow")
-    for file in synthetic.plan_full():
-        path = folder / file.path
-        path.parent.mkdir(exist_ok=True)
-        writer.write_header(path, file)
-        sizes = [path.stat().st_size, *(entry.byte_count for entry in file.entries.values())]
-        with path.open("ab") as hollow:
-            hollow.truncate(sum(gguf.GGUFWriter.ggml_pad(size, 32) for size in sizes))
-    return functools.cache(functools.partial(gpu.plan_memory, folder))
+def plan(hollow_folder):
+    return functools.cache(functools.partial(gpu.plan_memory, hollow_folder))
 
 
 def test_the_model_and_a_call_fit_an_8_gb_card(plan):

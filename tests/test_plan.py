@@ -10,7 +10,6 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
-import gguf
 import kit
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from test_tokenizer import load as load_tokenizer
 import omni_cpp as omni
 from omni_cpp._native import runtime
 from omni_cpp.cli import main
-from omni_cpp.convert import synthetic
 from omni_cpp.planning import extent, minicpm, outline
 
 CLIP = kit.MEDIA / "clip.mp4"
@@ -110,18 +108,10 @@ def test_duplex_and_its_window(model_of, tiny_folder, seed):
         assert plan.total_tokens == lengths[len(seconds)]
 
 
-def test_the_built_in_sizes_are_those_of_the_full_model():
-    plans = {plan.path: plan for plan in synthetic.plan_full()}
-
-    def read(name):
-        plan = plans["MiniCPM-o-4_5-Q4_K_M.gguf" if name == "decoder" else name]
-        sizes = {}
-        for key, (tensor, kind, *_) in plan.entries.items():
-            values, size = gguf.GGML_QUANT_SIZES[kind]
-            sizes[key] = list(tensor.shape), math.prod(tensor.shape) // values * size
-        return outline.Header(plan.keys.get, sizes)
-
-    assert outline.from_headers(read) == outline.Outline()
+def test_the_built_in_sizes_are_those_of_the_full_model(hollow_folder):
+    read, usual = outline.read_outline(hollow_folder, None), outline.Outline()
+    voice = {"voice_tokens": usual.voice_tokens, "clip_samples": usual.clip_samples}
+    assert replace(read, tokenizer=None, **voice) == usual
 
 
 @pytest.mark.parametrize("mode", ["chat", "duplex"])

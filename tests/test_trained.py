@@ -1,10 +1,12 @@
 """The networks on public trained weights, against `transformers` and llama.cpp."""
 
+import functools
 import subprocess
 import sys
 
 import kit
 import pytest
+from probing import load_compact
 
 import omni_cpp as omni
 from omni_cpp.convert import convert
@@ -55,6 +57,14 @@ def smollm_reference(peers, smollm):
     return causal.from_pretrained(smollm, dtype=peers.torch.float32).requires_grad_(False)
 
 
+@pytest.fixture
+def compact(pytestconfig):
+    device = pytestconfig.getoption("device")
+    if not device.startswith("cuda"):
+        pytest.skip("needs --device cuda or cuda-emulator")
+    return functools.partial(load_compact, device=device)
+
+
 def test_whisper_matches_transformers(peers, whisper, load):
     clips = [peers.speech()]
     assert kit.relative_error(whisper.ours(clips, "exact", load), whisper.theirs(clips)) <= 1e-4
@@ -62,6 +72,18 @@ def test_whisper_matches_transformers(peers, whisper, load):
 
 def test_fast_whisper_is_near_bfloat16(peers, whisper, load):
     ours, theirs = whisper.errors([peers.speech()], load)
+    assert ours <= peers.ENCODER_BOUND * theirs
+
+
+@pytest.mark.slow
+def test_a_small_cards_whisper_is_near_bfloat16(peers, whisper, compact):
+    ours, theirs = whisper.errors([peers.speech()], compact)
+    assert ours <= peers.ENCODER_BOUND * theirs
+
+
+@pytest.mark.slow
+def test_a_small_cards_siglip_is_near_bfloat16(peers, siglip, compact):
+    ours, theirs = siglip.errors(peers.photographs()[:1], compact)
     assert ours <= peers.ENCODER_BOUND * theirs
 
 

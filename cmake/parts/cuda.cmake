@@ -99,9 +99,15 @@ if(OMNI_CUDA)
     OMNI_CUDA_IMAGE="${image}" OMNI_CUDA_BUILT_FOR="${built_for}")
   set_property(SOURCE cuda/module.cpp PROPERTY OBJECT_DEPENDS ${image})
   install(TARGETS omni_cuda DESTINATION omni_cpp)
-  message(STATUS "omni-cpp: building for the CPU, and CUDA kernels for ${built_for}")
+  set(built "for the CPU, and CUDA kernels for ${built_for}")
 else()
-  message(STATUS "omni-cpp: building for the CPU only; CUDA needs nvcc and OMNI_CUDA")
+  set(built "for the CPU only, since CUDA needs nvcc and OMNI_CUDA")
+endif()
+message(STATUS "omni-cpp: building ${built}")
+if(SKBUILD AND UNIX)
+  # Without -v, pip hides a build's output, so the terminal is told directly, if there is one.
+  install(CODE "execute_process(COMMAND sh -c [[printf '\\nomni-cpp: built %s\\n' \"$0\" >/dev/tty]]
+    [[${built}]] ERROR_QUIET)")
 endif()
 
 if(OMNI_CUDA_EMULATOR)

@@ -1,9 +1,7 @@
 #include "base/error.h"
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
-#include "gguf/file.h"
 #include "gguf/quantize.h"
-#include "text/utf8.h"
 
 namespace omni::bindings {
 namespace {
@@ -25,13 +23,6 @@ Array<uint8_t> quantize_array(const Array<float>& values, uint32_t type_id) {
 
 void bind_blocks(py::module_ module) {
   module.def("quantize", &quantize_array, py::arg("values"), py::arg("type_id"));
-  module.def("tensor_sizes", [](const GgufFile& file) {
-    py::dict sizes;
-    for (const auto& [name, tensor] : file.tensors()) {
-      if (is_valid_utf8(name)) sizes[py::str(name)] = std::pair(tensor.shape, tensor.bytes.size());
-    }
-    return sizes;
-  });
 }
 
 }  // namespace omni::bindings

@@ -37,6 +37,12 @@ void bind_gpu(py::module_ module) {
     return std::tuple(device.description(), card.free_bytes(), card.total_bytes());
   });
   module.def("counters", &counters);
+  // As on a card that is short, with the towers and the flow in 8 bits.
+  module.def("load_compact", [](std::shared_ptr<Device> device, const std::string& folder,
+                                const std::string& decoder, bool vision, bool audio, bool speech) {
+    return std::make_shared<Model>(device, ModelOptions{folder, decoder, vision, audio, speech,
+                                                        false, Compaction::kTowersAndFlow});
+  });
   module.def("plan_memory", [](std::string_view device, bool exact, const std::string& folder,
                                const std::string& decoder, bool eight_bit_cache, int context,
                                std::optional<size_t> room) {

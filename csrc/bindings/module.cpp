@@ -48,6 +48,7 @@ PYBIND11_MODULE(_native, module) {
   bind_text(module.def_submodule("text"));
   bind_runtime(module.def_submodule("runtime"));
   bind_gpu(module.def_submodule("gpu"));
+  bind_planning(module.def_submodule("planning"));
   bind_probe(module.def_submodule("probe"));
 }
 

@@ -144,7 +144,7 @@ void bind_perception(py::module_& module) {
              PromptStyle style = {.image_ids = image_ids, .stream_input = stream_input};
              for (const Message& message : messages)
                style.padded_frames = std::max(style.padded_frames, longest_piece(message.parts));
-             Prompt prompt(self.model, style);
+             Prompt prompt(self.model.outline(), style);
              for (const Message& message : messages) prompt.content(message.parts);
              return self.feed(prompt.finish(), 0);
            })

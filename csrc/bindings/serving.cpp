@@ -38,12 +38,13 @@ Array<float> encode_piece(Caller& caller, const Array<float>& samples, int padde
   return encode(caller, work, caller.model().audio().output_width());
 }
 
-// What a session takes. Speech is counted with the longest voice, at the default five steps.
+// What a session takes. Speech is counted with the longest voice, at the default steps.
 size_t session_bytes(const Model& model, int context, bool is_call, bool speaks) {
   size_t bytes = model.decoder().stack.cache_layout().bytes(context);
   if (is_call) bytes += model.audio().cache_layout().bytes(model.audio().max_rows());
   if (speaks)
-    bytes += model.tts().state_bytes() + model.flow().state_bytes(Flow::kMaxPromptTokens, 5);
+    bytes += model.tts().state_bytes() +
+             model.flow().state_bytes(Flow::kMaxPromptTokens, Flow::kDefaultSteps);
   return bytes;
 }
 

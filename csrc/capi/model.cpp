@@ -63,8 +63,8 @@ omni_status omni_model_load(const char* path, const omni_model_options* given, o
                               unless_default<int>(options.threads).value_or(0));
     if (!device->notice().empty()) log(OMNI_LOG_WARNING, device->notice());
     auto handle = std::make_unique<omni_model>();
-    handle->device = device->description();
     handle->model = std::make_shared<Model>(std::move(device), files);
+    handle->device = handle->model->device().description();
     if (!handle->model->notice().empty()) log(OMNI_LOG_WARNING, handle->model->notice());
     find_default_voice(*handle, files.folder);
     log(OMNI_LOG_INFO, join_text("loaded ", files.decoder, " on ", handle->device));

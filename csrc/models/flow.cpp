@@ -13,8 +13,6 @@ namespace {
 constexpr int kRecentTokens = 50;
 constexpr int kRecentFrames = 2 * kRecentTokens;
 
-int cache_tokens(int prompt_tokens) { return prompt_tokens + kRecentTokens + Flow::kWindowTokens; }
-
 void append_noise(std::vector<float>& noise, RandomStream random, size_t first, size_t count) {
   for (size_t i = first; i < first + count; ++i) noise.push_back(random.normal(i));
 }
@@ -71,6 +69,8 @@ void Flow::check(const VoicePrompt& prompt, int steps) const {
              "the voice's embedding has ", prompt.embedding.size(), " values, not ",
              speaker_.weight.inputs);
 }
+
+int Flow::cache_tokens(int prompt_tokens) { return prompt_tokens + kRecentTokens + kWindowTokens; }
 
 size_t Flow::state_bytes(int prompt_tokens, int steps) const {
   const int tokens = cache_tokens(prompt_tokens);

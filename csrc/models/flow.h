@@ -19,6 +19,7 @@ class Flow {
  public:
   static constexpr int32_t kSilence = 4218;
   static constexpr int kWindowTokens = 28;
+  static constexpr int kDefaultSteps = 5;
   static constexpr int kMaxSteps = 50;
   static constexpr int kMaxPromptTokens = 500;
 
@@ -55,6 +56,8 @@ class Flow {
   void check(const VoicePrompt& prompt, int steps) const;
   void check(std::span<const int32_t> tokens) const;
 
+  // How many a state has room for.
+  static int cache_tokens(int prompt_tokens);
   size_t state_bytes(int prompt_tokens, int steps) const;
   State make_state(Arena& arena, int prompt_tokens, int steps) const;
 

@@ -2,39 +2,13 @@
 #include <algorithm>
 
 #include "session/conversation.h"
-#include "session/prompt.h"
 #include "session/reply_text.h"
+#include "session/templates.h"
 
 namespace omni {
 namespace {
 
-constexpr int kDefaultContext = 8192;
 constexpr int kDefaultMaxTokens = 4096;
-constexpr const char* kRoleNames[] = {"system", "user", "assistant"};
-
-std::string_view trim_newlines(std::string_view text, bool both_ends) {
-  while (text.starts_with('\n')) text.remove_prefix(1);
-  while (both_ends && text.ends_with('\n')) text.remove_suffix(1);
-  return text;
-}
-
-// Reduces an assistant's content to what follows its last </think>, and returns the reasoning.
-std::string split_reasoning(std::vector<Part>& parts) {
-  constexpr std::string_view kOpen = "<think>", kClose = "</think>";
-  for (auto part = parts.end(); part != parts.begin();) {
-    auto* words = std::get_if<TextPart>(&*--part);
-    if (!words || words->text.find(kClose) == std::string::npos) continue;
-    const std::string whole = words->text;
-    std::string_view thought = std::string_view(whole).substr(0, whole.find(kClose));
-    if (const size_t open = thought.rfind(kOpen); open != thought.npos)
-      thought.remove_prefix(open + kOpen.size());
-    words->text =
-        trim_newlines(std::string_view(whole).substr(whole.rfind(kClose) + kClose.size()), false);
-    parts.erase(parts.begin(), part);
-    return std::string(trim_newlines(thought, true));
-  }
-  return "";
-}
 
 class Chat final : public Conversation {
  public:
@@ -42,7 +16,7 @@ class Chat final : public Conversation {
       : shared_(shared),
         model_(shared.model),
         context_(shared.context),
-        limit_(shared.options.context.value_or(kDefaultContext)) {
+        limit_(shared.options.context.value_or(kLongContext)) {
     if (!shared.options.fit_context) context_.reserve(limit_);
   }
 
@@ -108,56 +82,11 @@ class Chat final : public Conversation {
     lay_out(messages, notes, {{}, Settings(Mode::kChat, {}), shared_.speaks()});
   }
 
-  std::vector<Row> lay_out(std::vector<Message> messages, const std::vector<std::string>& notes,
-                           const Request& request) const {
-    const SessionOptions& options = shared_.options;
-    if (messages.empty() || messages.front().role != Role::kSystem) {
-      if (request.speak && options.voice.clip) {
-        messages.insert(messages.begin(),
-                        {Role::kSystem, voice_prompt(*options.voice.clip, options.system)});
-      } else if (options.system) {
-        messages.insert(messages.begin(), {Role::kSystem, {TextPart{*options.system}}});
-      } else if (!notes.empty()) {
-        messages.insert(messages.begin(), Message{Role::kSystem});
-      }
-    }
-    for (const std::string& note : notes) messages.front().parts.push_back(TextPart{note});
-    const VisionEncoder* vision = model_.networks().vision.get();
-    const bool has_video = std::ranges::any_of(messages, &Message::has_video);
-    const bool omni_mode = options.omni_mode.value_or(has_video);
-    PromptStyle style = {
-        .max_slices =
-            options.max_slices.value_or(vision && !omni_mode ? vision->slice_rule().max_slices : 1),
-        .image_ids = options.image_ids.value_or(vision && !has_video && vision->uses_image_ids()),
-        .separator = omni_mode ? "" : "\n",
-        .stream_input = options.stream_input};
-    bool has_audio = false;
-    for (const Message& message : messages) {
-      style.padded_frames = std::max(style.padded_frames, longest_piece(message.parts));
-      for (const Part& part : message.parts)
-        has_audio |= std::holds_alternative<AudioPart>(part) || is_encoded_sound(part);
-    }
-
-    Prompt prompt(model_, style);
-    const std::optional<std::string>& recited = request.options.read_aloud;
-    for (Message& message : messages) {
-      prompt.markup(join_text("<|im_start|>", kRoleNames[static_cast<int>(message.role)], "\n"));
-      if (message.role == Role::kAssistant) {
-        const std::string reasoning = split_reasoning(message.parts);
-        if (&message == &messages.back() && !recited && model_.markers().think != kNoToken) {
-          prompt.markup("<think>\n");
-          prompt.text({reasoning});
-          prompt.markup("\n</think>\n\n");
-        }
-      }
-      prompt.content(message.parts);
-      prompt.markup("<|im_end|>\n");
-    }
-    prompt.reply_header(request.options.think && !recited,
-                        request.speak || has_audio || request.options.tts_template.value_or(false));
-    if (recited) prompt.text({*recited});
-
-    std::vector<Row> rows = prompt.finish();
+  std::vector<Row> lay_out(const std::vector<Message>& messages,
+                           const std::vector<std::string>& notes, const Request& request) const {
+    std::vector<Row> rows = chat_prompt(model_.outline(), shared_.options, messages, notes,
+                                        request.options, request.speak)
+                                .finish();
     OMNI_REQUIRE(std::ssize(rows) <= limit_, kContextFull, "the prompt has ", rows.size(),
                  " rows, but the context holds ", limit_,
                  "; shorten the input or ask for a larger context");

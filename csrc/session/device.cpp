@@ -52,14 +52,16 @@ cuda::Gpu::Options parse_gpu(std::string_view name) {
 
 }  // namespace
 
-Device::Device(std::string_view name, Precision precision, int threads) : precision_(precision) {
+Device::Device(std::string_view name, Precision precision, int threads)
+    : precision_(precision), threads_(threads) {
   OMNI_CHECK(threads >= 0 && threads <= kMaxThreads, "threads is ", threads, "; use 1 to ",
              kMaxThreads);
   name = place_parts(name);
-  if (name != "auto" && name != "cpu") open_gpu(name, threads);
-  if (name == "auto" && cuda::has_driver()) {
+  is_automatic_ = name == "auto";
+  if (!is_automatic_ && name != "cpu") open_gpu(name);
+  if (is_automatic_ && cuda::has_driver()) {
     try {
-      open_gpu(name, threads);
+      open_gpu(name);
       notice_ = "running on " + gpu_->description();
     } catch (const Error& error) {
       notice_ = join_text("running on the CPU, since ", error.what());
@@ -84,10 +86,10 @@ std::string_view Device::place_parts(std::string_view name) {
   return first;
 }
 
-void Device::open_gpu(std::string_view name, int threads) {
+void Device::open_gpu(std::string_view name) {
   cuda::Gpu::Options options = parse_gpu(name);
   options.precision = precision_;
-  options.threads = threads;
+  options.threads = threads_;
   auto gpu = std::make_shared<cuda::Gpu>(options);
   cuda::check_once(*gpu);
   gpu_ = std::move(gpu);
@@ -111,6 +113,10 @@ std::shared_ptr<Device> Device::stand_in() const {
   auto device = std::make_shared<Device>(*this);
   device->become_stand_in(gpu_->multiprocessors);
   return device;
+}
+
+std::shared_ptr<Device> Device::second_choice() const {
+  return is_automatic_ ? open_device("cpu", precision_, threads_) : nullptr;
 }
 
 bool Device::is_stand_in() const { return gpu_ && gpu_->card().is_stand_in(); }

@@ -20,6 +20,9 @@ class Device {
   static std::shared_ptr<Device> stand_in(std::string_view name, Precision precision);
   std::shared_ptr<Device> stand_in() const;
 
+  // What takes over if the model does not fit the card. Null unless the card was "auto"'s choice.
+  std::shared_ptr<Device> second_choice() const;
+
   Backend& backend(Stage stage) const;
   bool is_on_gpu(Stage stage) const { return gpu_ && !on_cpu_[static_cast<int>(stage)]; }
   // Null unless some stage is on one.
@@ -37,10 +40,12 @@ class Device {
 
   // Returns the name before the placements.
   std::string_view place_parts(std::string_view name);
-  void open_gpu(std::string_view name, int threads);
+  void open_gpu(std::string_view name);
   void become_stand_in(int multiprocessors);
 
   Precision precision_;
+  int threads_ = 0;
+  bool is_automatic_ = false;
   std::shared_ptr<cuda::Gpu> gpu_;
   std::shared_ptr<Backend> cpu_;
   std::array<bool, kStageNames.size()> on_cpu_ = {};

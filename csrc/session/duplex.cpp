@@ -3,18 +3,16 @@
 
 #include "session/conversation.h"
 #include "session/hearing.h"
-#include "session/prompt.h"
+#include "session/templates.h"
 #include "text/utf8.h"
 
 namespace omni {
 namespace {
 
-constexpr int kDefaultContext = 4096;
 constexpr int kDefaultHigh = 4000, kDefaultLow = 3500;
 constexpr int kWindowSlack = 512;  // what a unit may add before a window runs
 constexpr size_t kUnitCharacters = 28;
 constexpr size_t kFirstChunk = 16480;
-constexpr int kChunkRows = 10;
 
 class Duplex final : public Conversation {
  public:
@@ -29,20 +27,13 @@ class Duplex final : public Conversation {
         arena_(model_.backend(Stage::kAudio)),
         hearing_{Hearing::make_cache(model_, arena_), MelStream(2)} {
     const SessionOptions& options = shared.options;
-    Prompt prompt(model_, {});
-    prompt.markup("<|im_start|>system\n");
-    prompt.text({options.system.value_or("Streaming Omni Conversation.")});
-    if (options.voice.clip) {
-      model_.audio();
-      prompt.markup("\n<|audio_start|>");
-      prompt.rows(clip_rows(std::vector<Part>{*options.voice.clip}, {}));
-    }
-    const std::vector<Row> prefix = prompt.finish(), rest = recollection();
+    const std::vector<Row> prefix = call_prefix(model_.outline(), options).finish();
+    const std::vector<Row> rest = recollection();
     prefix_rows_ = prefix.size();
     head_rows_ = prefix.size() + rest.size();
 
     const int capacity = options.context.value_or(
-        std::max(kDefaultContext, window_.policy == Window::kBasic ? high_ + kWindowSlack : 0));
+        std::max(kCallContext, window_.policy == Window::kBasic ? high_ + kWindowSlack : 0));
     OMNI_REQUIRE(head_rows_ < capacity, kContextFull, "the system prompt has ", head_rows_,
                  " rows, but the context holds ", capacity,
                  "; shorten it or ask for a larger context");
@@ -55,13 +46,11 @@ class Duplex final : public Conversation {
   Steps prefill(const Message& message) override {
     OMNI_CHECK(message.role == Role::kUser,
                "duplex takes only the user's input; give the system prompt when the session opens");
-    Prompt frames(model_,
-                  {.max_slices = shared_.options.max_slices.value_or(1), .grid_newlines = false});
-    Prompt typed(model_, {});
+    const std::vector<Row> seen =
+        unit_pictures(model_.outline(), shared_.options, message.parts).finish();
+    Prompt typed(model_.outline(), {});
     std::vector<float> queue = queue_;
     for (const Part& part : message.parts) {
-      if (const auto* image = std::get_if<ImagePart>(&part)) frames.image(*image);
-      if (const auto* image = std::get_if<EncodedPart>(&part)) frames.encoded(*image);
       if (const auto* text = std::get_if<TextPart>(&part)) typed.text(*text);
       if (const auto* audio = std::get_if<AudioPart>(&part)) {
         model_.audio();
@@ -75,12 +64,12 @@ class Duplex final : public Conversation {
     if (is_first && !queue.empty()) Hearing::pad_first(queue);
     const size_t chunk = is_first ? kFirstChunk : kInputRate;
     const bool hears = !unit_.heard && queue.size() >= chunk;
-    const std::vector<Row> seen = frames.finish(), text = typed.finish();
-    const int count = seen.size() + (hears ? kChunkRows : 0) + text.size();
+    const std::vector<Row> text = typed.finish();
+    const int count = seen.size() + (hears ? kUnitSoundRows : 0) + text.size();
 
     if (count > 0) {
       const Settings settings(Mode::kDuplex, shared_.options.sampling);
-      co_await make_room(1 + count + settings.max_unit_tokens + 2);
+      co_await make_room(count + kUnitMarkers + settings.max_unit_tokens);
       if (unit_.rows == 0) feed(markers_.unit);
     }
     queue_ = std::move(queue);
@@ -143,7 +132,7 @@ class Duplex final : public Conversation {
   }
 
   Steps remember(const std::string& note) override {
-    Prompt prompt(model_, {});
+    Prompt prompt(model_.outline(), {});
     prompt.text({"\n\n" + note});
     const std::vector<Row> added = prompt.finish();
     const Settings settings(Mode::kDuplex, shared_.options.sampling);
@@ -257,14 +246,8 @@ class Duplex final : public Conversation {
     }
   }
 
-  // What follows the prefix and the voice: anything the model said in units that have left, and
-  // the suffix.
   std::vector<Row> recollection() const {
-    Prompt prompt(model_, {});
-    if (!previous_.empty()) prompt.markup("\n\nprevious: ");
-    for (const Token token : previous_) prompt.rows(std::array{Row{token}});
-    prompt.markup(shared_.options.voice.clip ? "<|audio_end|><|im_end|>" : "<|im_end|>");
-    return prompt.finish();
+    return call_suffix(model_.outline(), shared_.options, previous_).finish();
   }
 
   // Drops the oldest units until at most `length` rows remain, or no unit.

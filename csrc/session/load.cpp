@@ -9,20 +9,6 @@
 namespace omni {
 namespace {
 
-// What the weights will take, leaving out tensors that stay in their file or are never read.
-size_t resident_bytes(const GgufFile& file, bool halves) {
-  size_t total = 0;
-  for (const auto& [name, tensor] : file.tensors()) {
-    if (name == "token_embd.weight" || name == "emb_text.weight" ||
-        name == "resampler.pos_embed_k" || name.starts_with("projector_spk.") ||
-        name.starts_with("prompt_cache.")) {
-      continue;
-    }
-    total += tensor.bytes.size() / (halves && tensor.dtype == DType::kF32 ? 2 : 1);
-  }
-  return total;
-}
-
 // Saved sessions hold this, so it must never change.
 uint64_t fingerprint_of(const GgufFile& file) {
   uint64_t state = 0;
@@ -61,6 +47,19 @@ void check_sizes(const GgufFile* file, int size, const GgufFile* other, int othe
 
 }  // namespace
 
+size_t resident_bytes(const GgufFile& file, bool halves) {
+  size_t total = 0;
+  for (const auto& [name, tensor] : file.tensors()) {
+    if (name == "token_embd.weight" || name == "emb_text.weight" ||
+        name == "resampler.pos_embed_k" || name.starts_with("projector_spk.") ||
+        name.starts_with("prompt_cache.")) {
+      continue;
+    }
+    total += tensor.bytes.size() / (halves && tensor.dtype == DType::kF32 ? 2 : 1);
+  }
+  return total;
+}
+
 void Model::read_vocabulary(const GgufFile& file) {
   tokenizer_.emplace(read_tokenizer(file));
   markers_.emplace(*tokenizer_, file);
@@ -81,24 +80,34 @@ void Model::open_lanes() {
   }
 }
 
-Compaction Model::reserve_card(const ModelOptions& options, const StopRequest& stop) {
+Compaction Model::settle_on_device(const ModelOptions& options, const StopRequest& stop) {
+  std::optional<CardFit> fit;
+  if (device_->gpu() && !device_->is_stand_in()) fit = fit_on_card(*device_, options, stop);
+  if (fit) notice_ = fit->notice;
+  if (fit && !fit->holds_model) {
+    device_ = device_->second_choice();
+    OMNI_REQUIRE(device_, kDevice, notice_);
+    notice_ = "running on the CPU instead, since " + notice_;
+    fit.reset();
+  }
+  open_lanes();
   if (device_->is_stand_in()) {
     // Scratch never grows, so that it is not counted with a voice or a session.
     for (Lane& each : lanes_) each.stream->scratch().reserve(size_t{1} << 40);
-    return options.compaction;
   }
-  const MemoryPlan plan = fit_on_card(*device_, options, notice_, stop);
+  if (!fit) return options.compaction;
+  if (!fit->holds_long_session) short_context_ = kCallContext;
   for (int index = 0; index < lane_count(); ++index) {
-    const auto [weights, scratch] = plan.lanes[index];
+    const auto [weights, scratch] = fit->plan.lanes[index];
     if (weights > 0) lanes_[index].weights.reserve(weights);
     if (scratch > 0) lanes_[index].stream->scratch().reserve(scratch);
   }
-  return plan.compaction;
+  return fit->plan.compaction;
 }
 
 Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const StopRequest& stop)
     : device_(std::move(device)) {
-  open_lanes();
+  const Compaction compaction = settle_on_device(options, stop);
   const GgufFile* decoder =
       options.decoder.empty() ? nullptr : &files_.emplace_back(options.decoder);
   if (decoder) {
@@ -145,7 +154,6 @@ Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const 
     require_memory(*on_cpu, bytes, "the model",
                    "use a smaller quantization, or leave out vision, audio or speech");
   }
-  const Compaction compaction = device_->gpu() ? reserve_card(options, stop) : Compaction::kNone;
 
   for (Lane& each : lanes_) each.stream->should_stop = stop ? &stop : nullptr;
   // The small parts go first, so that a wrong file is reported before the decoder has loaded.

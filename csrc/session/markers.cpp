@@ -25,7 +25,7 @@ Tokens default_bad_tokens(const Tokenizer& tokenizer) {
 
 }  // namespace
 
-Markers::Markers(const Tokenizer& tokenizer, const GgufFile& file) {
+Markers::Markers(const Tokenizer& tokenizer) {
   const auto find = [&](std::string_view spelling) {
     return tokenizer.find(spelling).value_or(kNoToken);
   };
@@ -43,9 +43,11 @@ Markers::Markers(const Tokenizer& tokenizer, const GgufFile& file) {
   turn_eos = find("<|turn_eos|>");
   unit = find("<unit>");
   unit_end = find("</unit>");
+}
 
+Markers::Markers(const Tokenizer& tokenizer, const GgufFile& file) : Markers(tokenizer) {
   OMNI_REQUIRE(
-      im_end != kNoToken && find("<|im_start|>") != kNoToken, kModel, file.path(),
+      im_end != kNoToken && tokenizer.find("<|im_start|>"), kModel, file.path(),
       ": its vocabulary lacks <|im_start|> or <|im_end|>; use a model with the ChatML template");
   if (!is_omni()) return;
   if (std::min({tts_bos, tts_eos, chunk_eos, turn_eos, unit_end}) == kNoToken) {
@@ -54,7 +56,7 @@ Markers::Markers(const Tokenizer& tokenizer, const GgufFile& file) {
   const auto listed = file.integers("omni.bad_token_ids");
   bad = listed ? *listed : default_bad_tokens(tokenizer);
   for (const char* spelling : {"<unk>", ":", "#", "@", "*", "(", ")", "[", "]", "&", "/", "$"}) {
-    unspeakable.push_back(find(spelling));
+    unspeakable.push_back(tokenizer.find(spelling).value_or(kNoToken));
   }
 }
 

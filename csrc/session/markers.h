@@ -10,6 +10,8 @@ inline constexpr Token kNoToken = -1;
 
 // A spelling that the vocabulary lacks is kNoToken.
 struct Markers {
+  // Without a file, only the single tokens are found.
+  explicit Markers(const Tokenizer& tokenizer);
   Markers(const Tokenizer& tokenizer, const GgufFile& file);
 
   // Whether this is MiniCPM-o's vocabulary, rather than that of a text-only model.

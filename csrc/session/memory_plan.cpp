@@ -65,6 +65,7 @@ MemoryPlan rehearse(const Device& device, const ModelOptions& options, int rows,
   before = held;
   Context context(model);
   if (networks.decoder) context.reserve(rows);
+  plan.row = context.cache().layout.bytes(1);
   Arena hearing(model.backend(Stage::kAudio));
   Hearing::make_cache(model, hearing);
   std::deque<Event> events;
@@ -119,26 +120,36 @@ MemoryPlan plan_memory(const Device& device, const ModelOptions& options, size_t
   return plan;
 }
 
-MemoryPlan fit_on_card(const Device& device, const ModelOptions& options, std::string& notice,
-                       const StopRequest& stop) {
+CardFit fit_on_card(const Device& device, const ModelOptions& options, const StopRequest& stop) {
   const size_t free = device.gpu()->free_bytes(), room = free - std::min(free, kDriverBytes);
-  const MemoryPlan plan = plan_memory(device, options, room, MemoryPlan::kCallRows, stop);
+  const MemoryPlan plan = plan_memory(device, options, room, kCallContext, stop);
+  const size_t model = plan.weights + plan.working + kDriverBytes;
+  CardFit fit = {plan, model <= free,
+                 plan.total() + plan.row * (kLongContext - kCallContext) <= room};
+
   const std::string is_free =
       join_text(format_bytes(free), " is free on ", device.gpu()->description());
-  const size_t model = plan.weights + plan.working + kDriverBytes;
-  OMNI_REQUIRE(model <= free, kDevice, "the model needs ", format_bytes(model),
-               " of memory and a call ", format_bytes(plan.voice + plan.session), " more, but ",
-               is_free, "; ", cures(device, options, false));
-  if (plan.total() > room) {
-    notice = join_text("the model and a call of ", MemoryPlan::kCallRows, " rows need ",
-                       format_bytes(plan.total() + kDriverBytes), " of memory, but ", is_free, "; ",
-                       cures(device, options, true));
-  } else if (plan.compaction != Compaction::kNone) {
-    notice = join_text("the vision and audio towers",
-                       plan.compaction == Compaction::kTowers ? "" : " and the flow",
-                       " get 8-bit weights, since only ", is_free);
+  if (!fit.holds_model) {
+    fit.notice = join_text("the model needs ", format_bytes(model), " of memory and a call ",
+                           format_bytes(plan.voice + plan.session), " more, but ", is_free, "; ",
+                           cures(device, options, false));
+  } else if (plan.total() > room) {
+    fit.notice = join_text("the model and a call of ", kCallContext, " rows need ",
+                           format_bytes(plan.total() + kDriverBytes), " of memory, but ", is_free,
+                           "; ", cures(device, options, true));
+  } else {
+    std::string savings;
+    if (plan.compaction != Compaction::kNone) {
+      savings = join_text("the vision and audio towers",
+                          plan.compaction == Compaction::kTowers ? "" : " and the flow",
+                          " get 8-bit weights, ");
+    }
+    if (!fit.holds_long_session)
+      savings +=
+          join_text(savings.empty() ? "" : "and ", "contexts default to ", kCallContext, " rows, ");
+    if (!savings.empty()) fit.notice = join_text(savings, "since only ", is_free);
   }
-  return plan;
+  return fit;
 }
 
 }  // namespace omni

@@ -8,8 +8,6 @@ namespace omni {
 
 // In bytes.
 struct MemoryPlan {
-  static constexpr int kCallRows = 4096;
-
   struct LaneBytes {
     size_t weights = 0, scratch = 0;
   };
@@ -19,6 +17,7 @@ struct MemoryPlan {
   size_t working = 0;  // scratch for the largest pass of each network
   size_t voice = 0;    // the default one
   size_t session = 0;  // one duplex call that sees, hears and speaks
+  size_t row = 0;      // each further row of its context
   Compaction compaction = Compaction::kNone;
 
   size_t total() const { return weights + working + voice + session; }
@@ -26,11 +25,16 @@ struct MemoryPlan {
 
 // `device` must have a GPU. The plan is as compact as it must be to fit in `room`, or can be.
 MemoryPlan plan_memory(const Device& device, const ModelOptions& options, size_t room,
-                       int context = MemoryPlan::kCallRows, const StopRequest& stop = {});
+                       int context = kCallContext, const StopRequest& stop = {});
 
-// Plans for what is free on the card. Throws Fault::kDevice if the model does not fit, and sets
-// `notice` if it fits only in part or by being compact.
-MemoryPlan fit_on_card(const Device& device, const ModelOptions& options, std::string& notice,
-                       const StopRequest& stop);
+struct CardFit {
+  MemoryPlan plan;
+  bool holds_model = false;
+  bool holds_long_session = false;  // with the default context of chat and streaming
+  std::string notice;               // empty if nothing is short
+};
+
+// Plans for what is free on the card.
+CardFit fit_on_card(const Device& device, const ModelOptions& options, const StopRequest& stop);
 
 }  // namespace omni

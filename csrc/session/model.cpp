@@ -10,17 +10,13 @@
 namespace omni {
 namespace {
 
-constexpr int kDefaultFlowSteps = 5;
 constexpr size_t kKeptVoices = 3;
 constexpr std::chrono::milliseconds kPollInterval(5);  // while another thread has the lane
 
 }  // namespace
 
 void Model::require_part(const void* part, const char* name) const {
-  if (part) return;
-  OMNI_CHECK(!markers_ || markers_->is_omni(), "this is a text-only model, which has no ", name,
-             "; use MiniCPM-o 4.5 for that");
-  fail(Fault::kUsage, "the model was loaded without its ", name, "; load it with ", name, "=True");
+  omni::require_part(part, name, markers_ ? &*markers_ : nullptr);
 }
 
 const Tokenizer& Model::tokenizer() const { return decoder(), *tokenizer_; }
@@ -51,9 +47,20 @@ const Flow& Model::flow() const {
   return *networks_.flow;
 }
 
+Sight Model::sight() const {
+  return {vision().slice_rule(), vision().rows_per_view(), vision().uses_image_ids()};
+}
+
+Outline Model::outline() const {
+  return {tokenizer(), markers(), networks_.vision ? std::optional(sight()) : std::nullopt,
+          networks_.audio != nullptr, decoder().stack.width()};
+}
+
 void Model::require_memory(Stage stage, size_t bytes, std::string_view purpose,
                            std::string_view cure) const {
-  const size_t free = backend(stage).free_bytes();
+  const bool holds_voices = &backend(stage) == &backend(Stage::kFlow);
+  size_t free = backend(stage).free_bytes();
+  while (bytes > free && holds_voices && drop_idle_voice()) free = backend(stage).free_bytes();
   OMNI_REQUIRE(bytes <= free, kDevice, purpose, " needs ", format_bytes(bytes), " of memory, but ",
                format_bytes(free), " is free on ", backend(stage).description(), "; ", cure);
 }
@@ -91,12 +98,33 @@ double Model::run(Work& work, const StopRequest& stop) const {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+std::shared_ptr<const Flow::Voice> Model::find_voice(const std::optional<VoicePrompt>& prompt,
+                                                     int steps) const {
+  const std::lock_guard lock(voices_mutex_);
+  const auto found = std::ranges::find_if(voices_, [&](const PreparedVoice& kept) {
+    return kept.prompt == prompt && kept.voice->steps() == steps;
+  });
+  if (found == voices_.end()) return nullptr;
+  voices_.splice(voices_.begin(), voices_, found);
+  return found->voice;
+}
+
+bool Model::drop_idle_voice() const {
+  const std::lock_guard lock(voices_mutex_);
+  for (auto kept = voices_.end(); kept != voices_.begin();) {
+    if ((--kept)->voice.use_count() > 1) continue;
+    voices_.erase(kept);
+    return true;
+  }
+  return false;
+}
+
 std::shared_ptr<const Flow::Voice> Model::prepare(const std::optional<VoicePrompt>& prompt,
                                                   std::optional<int> wanted,
                                                   const StopRequest& stop) const {
   const bool cached = !prompt && prompt_cache_;
   const int steps =
-      cached ? Flow::cached_steps(*prompt_cache_) : wanted.value_or(kDefaultFlowSteps);
+      cached ? Flow::cached_steps(*prompt_cache_) : wanted.value_or(Flow::kDefaultSteps);
   OMNI_CHECK(wanted.value_or(steps) == steps, "flow_steps is ", *wanted, ", but ",
              prompt_cache_->path(), " was made for ", steps,
              "; leave flow_steps unset, or give a voice");
@@ -107,20 +135,15 @@ std::shared_ptr<const Flow::Voice> Model::prepare(const std::optional<VoicePromp
   with_stream(
       Stage::kFlow,
       [&](Stream& s) {
-        const auto found = std::ranges::find_if(voices_, [&](const PreparedVoice& kept) {
-          return kept.prompt == prompt && kept.voice->steps() == steps;
-        });
-        if (found != voices_.end()) {
-          voices_.splice(voices_.begin(), voices_, found);
-        } else {
-          const int tokens = cached ? Flow::cached_tokens(*prompt_cache_) : given.tokens.size();
-          require_memory(Stage::kFlow, flow().state_bytes(tokens, steps), "the voice",
-                         "use a shorter voice or fewer flow steps");
-          voices_.push_front({prompt, cached ? flow().prepare(s, *prompt_cache_)
-                                             : flow().prepare(s, given, steps)});
-          if (voices_.size() > kKeptVoices) voices_.pop_back();
-        }
-        voice = voices_.front().voice;
+        voice = find_voice(prompt, steps);
+        if (voice) return;
+        const int tokens = cached ? Flow::cached_tokens(*prompt_cache_) : given.tokens.size();
+        require_memory(Stage::kFlow, flow().state_bytes(tokens, steps), "the voice",
+                       "use a shorter voice or fewer flow steps");
+        voice = cached ? flow().prepare(s, *prompt_cache_) : flow().prepare(s, given, steps);
+        const std::lock_guard lock(voices_mutex_);
+        voices_.push_front({prompt, voice});
+        if (voices_.size() > kKeptVoices) voices_.pop_back();
       },
       stop);
   return voice;

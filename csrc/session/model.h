@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "session/device.h"
-#include "session/markers.h"
+#include "session/outline.h"
 #include "session/work.h"
 
 namespace omni {
@@ -27,6 +27,9 @@ struct ModelOptions {
 
 using StopRequest = std::function<bool()>;
 
+// What a file's weights will take on a CPU, without tensors that stay in it or are never read.
+size_t resident_bytes(const GgufFile& file, bool halves);
+
 class Model {
  public:
   Model(std::shared_ptr<Device> device, const ModelOptions& options, const StopRequest& stop = {});
@@ -35,6 +38,8 @@ class Model {
   Backend& backend(Stage stage = Stage::kDecode) const { return device_->backend(stage); }
   // What the user should know about the card's memory, or nothing.
   const std::string& notice() const { return notice_; }
+  // Takes the place of each mode's default context, where a card has no room for those.
+  std::optional<int> short_context() const { return short_context_; }
   const Networks& networks() const { return networks_; }
   // Tells one decoder's weights from another's.
   uint64_t fingerprint() const { return fingerprint_; }
@@ -48,6 +53,8 @@ class Model {
   const AudioEncoder& audio() const;
   const SpeechDecoder& tts() const;
   const Flow& flow() const;
+  Sight sight() const;
+  Outline outline() const;
 
   // A lane is a stream, and runs one item at a time. The CPU has one, and a GPU gives Token2Wav a
   // second.
@@ -72,6 +79,7 @@ class Model {
                                              const StopRequest& stop = {}) const;
 
   // Throws Fault::kDevice unless the stage's backend, or else the decoder's, has this much free.
+  // Kept voices that no session uses give way first.
   void require_memory(Stage stage, size_t bytes, std::string_view purpose,
                       std::string_view cure) const;
   void require_memory(size_t bytes, std::string_view purpose, std::string_view cure) const {
@@ -93,7 +101,11 @@ class Model {
   };
 
   void open_lanes();
-  Compaction reserve_card(const ModelOptions& options, const StopRequest& stop);
+  // Opens the lanes, with a card's memory reserved, or on the CPU if `auto`'s card is too small.
+  Compaction settle_on_device(const ModelOptions& options, const StopRequest& stop);
+  std::shared_ptr<const Flow::Voice> find_voice(const std::optional<VoicePrompt>& prompt,
+                                                int steps) const;
+  bool drop_idle_voice() const;
   void read_vocabulary(const GgufFile& file);
   void require_part(const void* part, const char* name) const;
 
@@ -101,13 +113,15 @@ class Model {
   mutable std::deque<Lane> lanes_;
   std::array<int, kStageNames.size()> lane_of_;
   std::string notice_;
+  std::optional<int> short_context_;
   std::list<GgufFile> files_;
   const GgufFile* prompt_cache_ = nullptr;
   uint64_t fingerprint_ = 0;
   std::optional<Tokenizer> tokenizer_;
   std::optional<Markers> markers_;
   Networks networks_;
-  mutable std::list<PreparedVoice> voices_;  // under the mutex of the flow's lane
+  mutable std::mutex voices_mutex_;
+  mutable std::list<PreparedVoice> voices_;  // the latest first
 };
 
 }  // namespace omni

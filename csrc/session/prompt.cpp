@@ -27,7 +27,7 @@ int frame_count(size_t samples) { return (samples + 159) / 160; }
 int longest_piece(std::span<const Part> parts) {
   size_t samples = 0;
   for (const Part& part : parts) {
-    if (const auto* audio = std::get_if<AudioPart>(&part)) samples += audio->samples->size();
+    if (const auto* audio = std::get_if<AudioPart>(&part)) samples += audio->count;
     if (const auto* given = std::get_if<EncodedPart>(&part)) samples += given->shape.samples;
   }
   return frame_count(std::min<size_t>(samples, kPieceSamples));
@@ -36,46 +36,42 @@ int longest_piece(std::span<const Part> parts) {
 std::vector<Row> clip_rows(std::span<const Part> parts, const PromptStyle& style) {
   const int padded_frames = std::max(style.padded_frames, longest_piece(parts));
   uint64_t digest = mix(padded_frames, style.chunk_mask);
-  std::vector<float> joined;
+  std::vector<float> joined;  // empty in a plan
+  size_t total = 0;
   for (const Part& part : parts) {
     const auto* audio = std::get_if<AudioPart>(&part);
     if (!audio) continue;
     joined.insert(joined.end(), audio->samples->begin(), audio->samples->end());
+    total += audio->count;
     digest = mix(digest, audio->digest);
   }
   std::vector<Row> rows;
-  for (size_t start = 0; start < joined.size(); start += kPieceSamples) {
+  for (size_t start = 0; start < total; start += kPieceSamples) {
+    const size_t count = std::min<size_t>(kPieceSamples, total - start);
     auto piece = std::make_shared<EncodePiece>();
-    piece->samples.assign(joined.begin() + start,
-                          joined.begin() + std::min(start + kPieceSamples, joined.size()));
+    if (joined.size() == total)
+      piece->samples.assign(joined.begin() + start, joined.begin() + start + count);
     piece->padded_frames = padded_frames;
     piece->chunk_mask = style.chunk_mask;
-    add_media_rows(rows, piece, mix(digest, start), audio_row_count(piece->samples.size()));
+    add_media_rows(rows, piece, mix(digest, start), audio_row_count(count));
   }
   return rows;
 }
 
-SlicePlan plan_image(const Model& model, const ImagePart& image, int default_slices) {
-  SliceRule rule = model.vision().slice_rule();
+SlicePlan plan_image(const Sight& sight, const ImagePart& image, int default_slices) {
+  SliceRule rule = sight.rule;
   rule.max_slices = image.max_slices.value_or(default_slices);
   OMNI_CHECK(rule.max_slices >= 1 && rule.max_slices <= kMaxSlices, "max_slices is ",
              rule.max_slices, "; use a value from 1 to ", kMaxSlices);
   return plan_slices(image.picture->size, rule);
 }
 
-std::vector<Row> image_rows(const Model& model, const ImagePart& image, const SlicePlan& plan) {
+std::vector<Row> image_rows(const Sight& sight, const ImagePart& image, const SlicePlan& plan) {
   std::vector<Row> rows;
   add_media_rows(rows, std::make_shared<EncodeImage>(image.picture, plan),
                  mix(mix(image.digest, plan.columns), plan.rows),
-                 plan.view_count() * model.vision().rows_per_view());
+                 plan.view_count() * sight.rows_per_view);
   return rows;
-}
-
-std::vector<Part> voice_prompt(const AudioPart& clip,
-                               const std::optional<std::string>& instruction) {
-  return {
-      TextPart{"Use the voice in the audio prompt to synthesize new content."}, clip,
-      TextPart{instruction.value_or("You are a helpful assistant with the above voice style.")}};
 }
 
 void Prompt::add(const TextPart& part, bool keeps_listen) {
@@ -83,19 +79,19 @@ void Prompt::add(const TextPart& part, bool keeps_listen) {
     stretch_ += part.text;
     return;
   }
-  const Tokenizer& tokenizer = model_.tokenizer();
+  const Tokenizer& tokenizer = outline_.tokenizer;
   for (const Token token : tokenizer.encode(part.text, true)) {
     if (!tokenizer.is_added(token)) {
       stretch_ += tokenizer.bytes(token);
       continue;
     }
     end_stretch();
-    if (keeps_listen || token != model_.markers().listen) rows_.push_back({token});
+    if (keeps_listen || token != outline_.markers.listen) rows_.push_back({token});
   }
 }
 
 void Prompt::end_stretch() {
-  for (const Token token : model_.tokenizer().encode(stretch_)) rows_.push_back({token});
+  for (const Token token : outline_.tokenizer.encode(stretch_)) rows_.push_back({token});
   stretch_.clear();
 }
 
@@ -105,14 +101,17 @@ void Prompt::rows(std::span<const Row> rows) {
 }
 
 void Prompt::image(const ImagePart& image) {
-  const SlicePlan plan = plan_image(model_, image, style_.max_slices);
-  add_views(image_rows(model_, image, plan), plan.view_count(), plan.columns);
+  const Sight& sight = outline_.require_sight();
+  const SlicePlan plan = plan_image(sight, image, style_.max_slices);
+  const std::vector<Row> views = image_rows(sight, image, plan);
+  placements_.push_back({static_cast<int>(views.size()), plan});
+  add_views(views, plan.view_count(), plan.columns);
 }
 
 void Prompt::encoded(const EncodedPart& part) {
-  OMNI_CHECK(model_.markers().is_omni(),
+  OMNI_CHECK(outline_.markers.is_omni(),
              "this is a text-only model, which takes no media; use MiniCPM-o 4.5 for that");
-  const int width = model_.decoder().stack.width();
+  const int width = outline_.width;
   OMNI_REQUIRE(part.shape.width == width, kMedia, "the encoded media has rows of ",
                part.shape.width, " values, and this model takes ", width,
                "; encode it with the same model");
@@ -153,9 +152,10 @@ void Prompt::content(std::span<const Part> parts) {
     if (const auto* picture = std::get_if<ImagePart>(&part)) image(*picture);
     if (const auto* given = std::get_if<EncodedPart>(&part)) encoded(*given);
     if (const auto* sound = std::get_if<AudioPart>(&part)) {
-      model_.audio();
+      outline_.require_hearing();
       // Joined clips may give fewer rows than their own lengths promise, or more.
-      const size_t count = std::min<size_t>(left.size(), audio_row_count(sound->samples->size()));
+      const int count = std::min<size_t>(left.size(), audio_row_count(sound->count));
+      placements_.push_back({count});
       audio(left.first(count));
       left = left.subspan(count);
     }
@@ -163,7 +163,7 @@ void Prompt::content(std::span<const Part> parts) {
 }
 
 void Prompt::reply_header(bool think, bool tts_template) {
-  const Markers& markers = model_.markers();
+  const Markers& markers = outline_.markers;
   markup("<|im_start|>assistant\n");
   if (!think && markers.think != kNoToken) markup("<think>\n\n</think>\n\n");
   if (tts_template && markers.tts_bos != kNoToken) markup("<|tts_bos|>");

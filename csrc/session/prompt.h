@@ -2,7 +2,8 @@
 // runs here, and media rows merely point at the work that will make them.
 #pragma once
 
-#include "session/model.h"
+#include "session/outline.h"
+#include "session/work.h"
 
 namespace omni {
 
@@ -21,16 +22,18 @@ int longest_piece(std::span<const Part> parts);
 
 // The rows of whole clips that are joined end to end.
 std::vector<Row> clip_rows(std::span<const Part> parts, const PromptStyle& style);
-std::vector<Row> image_rows(const Model& model, const ImagePart& image, const SlicePlan& plan);
-SlicePlan plan_image(const Model& model, const ImagePart& image, int default_slices);
+std::vector<Row> image_rows(const Sight& sight, const ImagePart& image, const SlicePlan& plan);
+SlicePlan plan_image(const Sight& sight, const ImagePart& image, int default_slices);
 
-// The system message that shows the model a voice. `instruction` replaces its last part.
-std::vector<Part> voice_prompt(const AudioPart& clip,
-                               const std::optional<std::string>& instruction);
+// What a picture or a sound became. The rows are its encoder's, without markers.
+struct Placement {
+  int rows;
+  std::optional<SlicePlan> slices;
+};
 
 class Prompt {
  public:
-  Prompt(const Model& model, const PromptStyle& style) : model_(model), style_(style) {}
+  Prompt(const Outline& outline, const PromptStyle& style) : outline_(outline), style_(style) {}
 
   // Our own template, whose control tokens count.
   void markup(std::string_view text) { add({std::string(text), true}, true); }
@@ -44,16 +47,18 @@ class Prompt {
   void reply_header(bool think, bool tts_template);
 
   std::vector<Row> finish();
+  const std::vector<Placement>& placements() const { return placements_; }
 
  private:
   void add(const TextPart& part, bool keeps_listen);
   void add_views(std::span<const Row> views, int view_count, int columns);
   void end_stretch();
 
-  const Model& model_;
+  Outline outline_;
   PromptStyle style_;
   std::vector<Row> rows_;
   std::string stretch_;  // text since the last control token or media, which is tokenized whole
+  std::vector<Placement> placements_;
   int image_count_ = 0;
 };
 

@@ -35,6 +35,12 @@ void check(const ReplyOptions& options, Mode mode, const Decoder& decoder) {
   }
 }
 
+// The choice goes into the options, so that a saved session keeps it on any device.
+SessionOptions within_memory(const Model& model, SessionOptions options) {
+  if (!options.context && !options.fit_context) options.context = model.short_context();
+  return options;
+}
+
 }  // namespace
 
 class Session::Use {
@@ -54,6 +60,10 @@ class Session::Use {
 };
 
 Session::Session(std::shared_ptr<const Model> model, SessionOptions options,
+                 const StopRequest& stop)
+    : Session(AsGiven(), model, within_memory(*model, std::move(options)), stop) {}
+
+Session::Session(AsGiven, std::shared_ptr<const Model> model, SessionOptions options,
                  const StopRequest& stop)
     : model_(std::move(model)),
       state_(new SessionState{*model_, std::move(options), Context(*model_)}) {
@@ -241,7 +251,7 @@ std::unique_ptr<Session> Session::resume(std::shared_ptr<const Model> model,
   SessionOptions options;
   archive(options);
   archive.seal();
-  auto session = std::make_unique<Session>(model, std::move(options), stop);
+  std::unique_ptr<Session> session(new Session(AsGiven(), model, std::move(options), stop));
   session->fields(archive, stop);
   return session;
 }
@@ -269,7 +279,7 @@ void Session::restart(SessionOptions options, const StopRequest& stop) {
   const Settings settings(options.mode, options.sampling);
   settle();
   state_->speaker.reset();
-  state_->options = std::move(options);
+  state_->options = within_memory(*model_, std::move(options));
   open(Mode::kChat, true);
   if (state_->speaks()) prepare_speaker(settings, stop);
 }

@@ -67,6 +67,10 @@ class Session {
 
  private:
   class Use;
+  struct AsGiven {};
+
+  Session(AsGiven, std::shared_ptr<const Model> model, SessionOptions options,
+          const StopRequest& stop);
 
   void open(Mode mode, bool keeps_cache = false);
   void prepare_speaker(const Settings& settings, const StopRequest& stop);

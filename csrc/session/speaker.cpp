@@ -30,7 +30,8 @@ Speaker::Speaker(const Model& model, std::shared_ptr<const Flow::Voice> voice, u
       events_(events),
       tts_arena_(model.backend(Stage::kTts)),
       flow_arena_(model.backend(Stage::kFlow)) {
-  constexpr std::string_view kCure = "close other sessions, or do without speech";
+  constexpr std::string_view kCure =
+      "close other sessions, ask for a smaller context, or do without speech";
   const size_t flow_bytes = model.flow().state_bytes(voice_->prompt_tokens, voice_->steps());
   const bool together = &model.backend(Stage::kTts) == &model.backend(Stage::kFlow);
   model.require_memory(Stage::kTts, model.tts().state_bytes() + together * flow_bytes, "speaking",

@@ -30,8 +30,9 @@ std::vector<float> encode_rows(const Model& model, std::span<const Row> rows, in
 
 std::vector<float> encode_image(const Model& model, const ImagePart& image,
                                 const StopRequest& stop) {
-  const SlicePlan plan = plan_image(model, image, model.vision().slice_rule().max_slices);
-  return encode_rows(model, image_rows(model, image, plan), model.vision().output_width(), stop);
+  const Sight sight = model.sight();
+  const SlicePlan plan = plan_image(sight, image, sight.rule.max_slices);
+  return encode_rows(model, image_rows(sight, image, plan), model.vision().output_width(), stop);
 }
 
 std::vector<float> encode_audio(const Model& model, const AudioPart& audio,

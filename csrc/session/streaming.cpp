@@ -3,13 +3,12 @@
 
 #include "session/conversation.h"
 #include "session/hearing.h"
-#include "session/prompt.h"
 #include "session/reply_text.h"
+#include "session/templates.h"
 
 namespace omni {
 namespace {
 
-constexpr int kDefaultContext = 8192;
 constexpr int kDefaultHigh = 8000, kDefaultLow = 6000;
 constexpr int kWindowSlack = 1024;  // what a piece and a reply may add before the window runs
 constexpr int kDefaultMaxTokens = 256;
@@ -30,7 +29,7 @@ class Streaming final : public Conversation {
     OMNI_CHECK(policy_ != Window::kContext,
                "the context window is for duplex; use basic, off or none");
     context_.reserve(shared.options.context.value_or(
-        std::max(kDefaultContext, policy_ == Window::kBasic ? high_ + kWindowSlack : 0)));
+        std::max(kLongContext, policy_ == Window::kBasic ? high_ + kWindowSlack : 0)));
     state_.hearing.cache = Hearing::make_cache(model_, arena_);
   }
 
@@ -66,7 +65,7 @@ class Streaming final : public Conversation {
 
   Steps generate(const Request& request) override {
     OMNI_CHECK(state_.phase == kInUser, "a reply needs input from the user; prefill some first");
-    Prompt prompt(model_, {});
+    Prompt prompt(model_.outline(), {});
     prompt.markup("<|im_end|>\n");
     prompt.reply_header(request.options.think,
                         request.speak || request.options.tts_template.value_or(true));
@@ -165,7 +164,7 @@ class Streaming final : public Conversation {
   };
 
   std::vector<Row> note_rows(const std::vector<std::string>& notes) const {
-    Prompt prompt(model_, {});
+    Prompt prompt(model_.outline(), {});
     for (const std::string& note : notes) {
       prompt.markup("<|im_start|>system\n");
       prompt.text({note});
@@ -191,7 +190,7 @@ class Streaming final : public Conversation {
   Piece lay_out(const Message& message, State& state) const {
     const Phase phase = state.phase;
     Piece piece = {message.role};
-    Prompt prompt(model_, {.max_slices = shared_.options.max_slices.value_or(1)});
+    Prompt prompt(model_.outline(), {.max_slices = shared_.options.max_slices.value_or(1)});
     if (message.role == Role::kSystem) {
       OMNI_CHECK(phase == kFresh,
                  "a system message must come first; reset the session to change it");

@@ -18,8 +18,21 @@ ImagePart::ImagePart(Picture given, std::optional<int> max_slices)
                " bytes of RGB");
 }
 
+ImagePart ImagePart::of_size(Size size, std::optional<int> max_slices) {
+  ImagePart part(blank_picture({1, 1}, 0), max_slices);
+  part.picture = std::make_shared<Picture>(Picture{size});
+  return part;
+}
+
+AudioPart AudioPart::of_size(size_t count) {
+  AudioPart part(std::vector<float>{});
+  part.count = count;
+  return part;
+}
+
 AudioPart::AudioPart(std::vector<float> given)
     : samples(std::make_shared<std::vector<float>>(std::move(given))),
+      count(samples->size()),
       digest(omni::digest(std::as_bytes(std::span(*samples)))) {
   OMNI_REQUIRE(std::ranges::all_of(*samples, [](float x) { return std::isfinite(x); }), kMedia,
                "the sound has samples that are NaN or infinite; repair or drop them");

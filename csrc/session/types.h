@@ -23,6 +23,8 @@ struct TextPart {
 // A `digest` stands for the content when a cache is searched for it.
 struct ImagePart {
   ImagePart(Picture picture, std::optional<int> max_slices = {});
+  // For a plan: it can be laid out, but not encoded.
+  static ImagePart of_size(Size size, std::optional<int> max_slices);
 
   std::shared_ptr<const Picture> picture;
   std::optional<int> max_slices;
@@ -31,8 +33,10 @@ struct ImagePart {
 
 struct AudioPart {
   explicit AudioPart(std::vector<float> samples);  // mono, 16 kHz
+  static AudioPart of_size(size_t count);          // likewise
 
   std::shared_ptr<const std::vector<float>> samples;
+  size_t count;
   uint64_t digest;
 };
 
@@ -97,6 +101,10 @@ struct Window {
 };
 
 enum class Mode { kChat, kStreaming, kDuplex };
+
+// The default contexts, in rows.
+inline constexpr int kCallContext = 4096;
+inline constexpr int kLongContext = 8192;  // of chat and streaming
 
 class Caller;
 

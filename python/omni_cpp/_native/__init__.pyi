@@ -1,6 +1,7 @@
 from . import blocks as blocks
 from . import gpu as gpu
 from . import media as media
+from . import planning as planning
 from . import probe as probe
 from . import runtime as runtime
 from . import text as text

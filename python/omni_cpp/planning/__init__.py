@@ -37,7 +37,7 @@ def plan(
     """Plans for files, `Image`, `Audio` and `Video`, and for media that is only described.
 
     `size` is (width, height), and `audio_samples` are at 16 kHz. `fit` is a budget of tokens to
-    propose options for. Only the headers of `model` are read; without it, the sizes are those of
+    propose options for. The weights of `model` are not loaded; without it, the sizes are those of
     the published Q4_K_M. `options` are the target's own, as docs/planning.md lists them.
     """
     names = [field.name for field in fields(choose("target", target, TARGETS))]

@@ -1,31 +1,28 @@
-"""MiniCPM-o 4.5's prompts, laid out as session/prompt.cpp does, but from sizes alone."""
+"""MiniCPM-o 4.5's prompts: the runtime lays them out, from the sizes of their parts."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from omni_cpp import presets
-from omni_cpp._native import media
+from omni_cpp._native import media, planning, runtime
 from omni_cpp.errors import Error
-from omni_cpp.media import Audio, limits, schedule
-from omni_cpp.media.pcm import NO_SAMPLES, RATE
+from omni_cpp.media import limits, schedule
+from omni_cpp.media.pcm import RATE
 from omni_cpp.media.recording import SLACK_SECONDS
 from omni_cpp.media.video import MIN_LAST_SAMPLES
-from omni_cpp.options import choose, utf8
+from omni_cpp.options import choose, fill, utf8
 from omni_cpp.planning.extent import Extent, check_number
-from omni_cpp.planning.outline import FLOW_STEPS, Outline
+from omni_cpp.planning.outline import SIGHT, Outline
 from omni_cpp.planning.result import InputPlan, Memory, Plan, Size, Span
 from omni_cpp.voice import Voice
 
 NAME = "minicpm-o-4.5"
-CONTEXTS = {"chat": 8192, "duplex": 4096}
-PIECE_SAMPLES = 30 * RATE
-UNIT_RESERVE = 20  # the rows that a unit keeps free for what the model may say
+CONTEXTS = planning.CONTEXTS
 SPOKEN_ROWS = 5  # <|speak|> and about four tokens, in a second of speech
-FLOW_EXTRA_TOKENS = 78  # beyond the voice's: 50 recent ones and a window
 WORKING_BYTES = 500_000_000  # scratch and the interpreter; docs/planning.md has the measurement
 
 
@@ -75,11 +72,6 @@ class _Part:
     is_stack: bool = False
 
 
-def _joined_rows(samples: int) -> int:
-    pieces, rest = divmod(samples, PIECE_SAMPLES)
-    return pieces * media.audio_row_count(PIECE_SAMPLES) + media.audio_row_count(rest)
-
-
 class Planner:
     def __init__(self, extents: Sequence[Extent], options: Options, outline: Outline) -> None:
         self._extents, self._options, self._outline = extents, options, outline
@@ -87,11 +79,14 @@ class Planner:
         for each in extents:
             duration = None if each.kind == "image" else each.duration
             self._plan.inputs.append(InputPlan(each.name, each.kind, each.size, duration))
-        self._rows = 0
-        self._stretch = ""  # text since the last control token or media, tokenized whole
-        self._clip = outline.clip_samples
+        clip = outline.clip_samples
         if options.voice:
-            self._clip = len(options.voice.audio.samples) if options.voice.audio else None
+            clip = len(options.voice.audio.samples) if options.voice.audio else None
+        settings = {"system": options.system, "max_slices": options.max_slices}
+        self._layout = outline.layout()
+        self._layout.set_session(
+            fill(runtime.SessionOptions(), speak=options.speaks, **settings), clip
+        )
 
     def plan(self) -> Plan:
         options, plan = self._options, self._plan
@@ -99,50 +94,28 @@ class Planner:
             self._chat()
         else:
             self._duplex()
-        plan.total_tokens = self._rows
         plan.memory = self._memory()
         if (options.prompt or options.system) and not self._outline.tokenizer:
             plan.notes.append("the text's tokens are estimated; name a model to count them")
         return plan
 
-    def _add(self, *items: int | str) -> int:
-        """A number is that many control tokens or media rows. Returns the rows so far."""
-        for item in items:
-            if isinstance(item, str):
-                self._stretch += item
+    def _sized(self, part: _Part) -> tuple[int, int, int | None] | int:
+        return (*part.size, self._extents[part.input].max_slices) if part.size else part.samples
+
+    def _record(self, parts: Sequence[_Part], placements: Sequence[planning.Placement]) -> None:
+        for part, placed in zip(parts, placements, strict=True):
+            shown, cut, kind = self._plan.inputs[part.input], placed.slices, "audio"
+            if cut is None:
+                shown.audio_tokens += placed.rows
             else:
-                self._rows += item + (
-                    self._outline.count(utf8(self._stretch)) if self._stretch else 0
-                )
-                self._stretch = ""
-        return self._rows
-
-    def _picture(self, part: _Part, slices: int, *, newlines: bool) -> None:
-        outline, extent, shown = (
-            self._outline,
-            self._extents[part.input],
-            self._plan.inputs[part.input],
-        )
-        limit = extent.max_slices or self._options.max_slices or slices
-        cut = media.plan_slices(part.size or (0, 0), limit, outline.view_side, outline.view_patch)
-        views = 1 + cut.columns * cut.rows
-        self._add(views * (1 + outline.view_rows + 1))
-        for _ in range(cut.rows - 1 if newlines else 0):
-            self._add("\n", 0)
-        if not part.is_stack:
-            shown.frames += 1
-            shown.resized = cut.overview
-            if cut.rows:
-                shown.slices, shown.slice_size = (cut.columns, cut.rows), cut.slice
-        tokens = views * outline.view_rows
-        shown.visual_tokens += tokens
-        kind = "stack" if part.is_stack else extent.kind
-        self._plan.timeline.append(Span(part.input, kind, part.start, part.end, tokens))
-
-    def _sound(self, part: _Part, rows: int) -> None:
-        self._add(rows)
-        self._plan.inputs[part.input].audio_tokens += rows
-        self._plan.timeline.append(Span(part.input, "audio", part.start, part.end, rows))
+                shown.visual_tokens += placed.rows
+                kind = "stack" if part.is_stack else shown.kind
+            if cut and not part.is_stack:
+                shown.frames += 1
+                shown.resized = cut.overview
+                if cut.rows:
+                    shown.slices, shown.slice_size = (cut.columns, cut.rows), cut.slice
+            self._plan.timeline.append(Span(part.input, kind, part.start, part.end, placed.rows))
 
     def _sampling(self, extent: Extent) -> tuple[float, int]:
         options = self._options
@@ -173,36 +146,15 @@ class Planner:
             yield from stack
 
     def _chat(self) -> None:
-        options, outline, plan = self._options, self._outline, self._plan
-        is_omni = any(extent.kind == "video" for extent in self._extents)
-        separator = "" if is_omni else "\n"
-        if options.speaks and self._clip is not None:
-            before, _, after = presets.system_parts("audio_assistant", voice=Audio(NO_SAMPLES))
-            instruction = after if options.system is None else options.system
-            self._add(1, f"system\n{before}{separator}", 1 + _joined_rows(self._clip) + 1)
-            self._add(f"{separator}{instruction}", 1, "\n")
-        elif options.system is not None:
-            self._add(1, f"system\n{options.system}", 1, "\n")
-
+        prompt, plan = self._options.prompt, self._plan
         parts = [part for pair in enumerate(self._extents) for part in self._chat_parts(*pair)]
-        left = _joined_rows(sum(part.samples for part in parts))  # the clips are encoded as one
-        numbers = itertools.count()
-        self._add(1, "user\n")
-        for part in parts:
-            self._add("" if part is parts[0] else separator)
-            if part.size:
-                if outline.image_ids and not is_omni:
-                    self._add(1, str(next(numbers)), 1)
-                self._picture(part, 1 if is_omni else outline.max_slices, newlines=True)
-            else:
-                rows = min(left, media.audio_row_count(part.samples))
-                left -= rows
-                self._add(2)
-                self._sound(part, rows)
-        self._add(separator + options.prompt if options.prompt else "", 1, "\n")
-        has_sound = any(not part.size for part in parts)
-        self._add(1, "assistant\n", 1, "\n\n", 1, "\n\n", int(options.speaks or has_sound))
-        if plan.context and self._rows >= plan.context:
+        counted = self._layout.chat(
+            [*map(self._sized, parts), *([utf8(prompt)] if prompt else [])],
+            any(extent.kind == "video" for extent in self._extents),
+        )
+        self._record(parts, counted.placements[-len(parts) :])  # a voice's clip comes first
+        plan.total_tokens = self._outline.rows(counted)
+        if plan.context and plan.total_tokens >= plan.context:
             plan.notes.append(
                 f"the prompt leaves no room for a reply in a context of {plan.context:,} rows"
             )
@@ -230,21 +182,23 @@ class Planner:
         options, plan = self._options, self._plan
         if len(self._extents) != 1 or self._extents[0].kind == "image" or options.prompt:
             raise Error("a duplex call is planned from one video or sound, and no prompt")
-        system = presets.duplex_prompt() if options.system is None else options.system
-        self._add(1, f"system\n{system}")
-        if self._clip is not None:
-            self._add("\n", 1 + _joined_rows(self._clip) + 1)
-        head, units = self._add(1), []
+        head, units = sum(map(self._outline.rows, self._layout.call_head())), []
+
+        @functools.cache  # most seconds are alike
+        def lay_out(
+            *sized: tuple[int, int, int | None] | int,
+        ) -> tuple[int, list[planning.Placement]]:
+            pictures = [each for each in sized if isinstance(each, tuple)]
+            counted = self._layout.unit(pictures, len(pictures) < len(sized))
+            return self._outline.rows(counted), counted.placements
+
         for parts in self._units():
-            before = self._rows
-            for part in parts:
-                if part.size:
-                    self._picture(part, 1, newlines=False)
-                else:
-                    self._sound(part, media.audio_row_count(RATE))
-            units.append(self._add(3 if parts else 0) - before)  # <unit>, <|listen|> and </unit>
+            rows, placements = lay_out(*map(self._sized, parts)) if parts else (0, [])
+            self._record(parts, placements)
+            units.append(rows)
+        plan.total_tokens = head + sum(units)
         if any(units) and plan.context:
-            room = plan.context - head - UNIT_RESERVE
+            room = plan.context - head - planning.UNIT_RESERVE
             plan.slides_after = {
                 "listening": _seconds_within(room, units, 0),
                 "speaking": _seconds_within(room, units, SPOKEN_ROWS),
@@ -267,9 +221,9 @@ class Planner:
         if options.speaks:
             tokens, steps = outline.voice_tokens, outline.flow_steps
             if options.voice:
-                tokens, steps = len(options.voice.tokens), FLOW_STEPS
+                tokens, steps = len(options.voice.tokens), planning.FLOW_STEPS
             token_values = outline.conformer_token + steps * outline.estimator_token
-            flow = token_values * (tokens + FLOW_EXTRA_TOKENS)
+            flow = token_values * planning.flow_cache_tokens(tokens)
             state += outline.tts_cache + flow
         working = WORKING_BYTES + flow * value_bytes  # the voice keeps a state to start from
         cache = int(row_bytes) * (self._plan.context or 0)
@@ -287,7 +241,7 @@ def cheaper(extents: Sequence[Extent], options: Options) -> list[dict[str, float
     """Options of falling cost: fewer slices, then no stacks, then fewer frames."""
     videos = [each for each in extents if each.kind == "video"]
     is_sliced = options.mode == "chat" and not videos
-    most = options.max_slices or (Outline.max_slices if is_sliced else 1)
+    most = options.max_slices or (SIGHT["max_slices"] if is_sliced else 1)
     if not videos:
         return [{"max_slices": slices} for slices in range(most, 0, -1)]
     fps = options.fps or max(each.fps or 1 for each in videos)

@@ -1,0 +1,133 @@
+// What omni_cpp.planning asks of the runtime: its own prompts and sizes, with no weights loaded.
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "session/model.h"
+#include "session/sampling.h"
+#include "session/templates.h"
+
+namespace omni::bindings {
+namespace {
+
+using namespace py::literals;
+
+// A picture's width, height and own limit on slices; a sound's samples; or text.
+using PictureSize = std::tuple<int, int, std::optional<int>>;
+using SizedPart = std::variant<PictureSize, size_t, std::string>;
+
+std::vector<Part> to_parts(const std::vector<SizedPart>& sized) {
+  std::vector<Part> parts;
+  for (const SizedPart& each : sized) {
+    if (const auto* text = std::get_if<std::string>(&each)) parts.emplace_back(TextPart{*text});
+    if (const auto* count = std::get_if<size_t>(&each))
+      parts.emplace_back(AudioPart::of_size(*count));
+    if (const auto* picture = std::get_if<PictureSize>(&each)) {
+      const auto& [width, height, max_slices] = *picture;
+      parts.emplace_back(ImagePart::of_size({width, height}, max_slices));
+    }
+  }
+  return parts;
+}
+
+struct Counted {
+  int64_t rows = 0;
+  std::vector<std::pair<std::string, int>> texts;  // between control tokens, with their rows
+  std::vector<Placement> placements;
+};
+
+class Layout {
+ public:
+  Layout(const Tokenizer& tokenizer, int side, int patch, int max_slices, int rows_per_view,
+         bool image_ids)
+      : markers_(tokenizer),
+        outline_{tokenizer, markers_, Sight{{side, patch, max_slices}, rows_per_view, image_ids},
+                 true} {}
+
+  void set_session(const SessionOptions& options, std::optional<size_t> clip_samples) {
+    options_ = options;
+    if (clip_samples) options_.voice.clip = AudioPart::of_size(*clip_samples);
+  }
+
+  Counted chat(const std::vector<SizedPart>& parts, bool has_video) const {
+    const Message message = {.parts = to_parts(parts), .has_video = has_video};
+    return count(chat_prompt(outline_, options_, {message}, {}, {}, options_.speak == true));
+  }
+  std::vector<Counted> call_head() const {
+    return {count(call_prefix(outline_, options_)), count(call_suffix(outline_, options_, {}))};
+  }
+  // Of a second in which the model listens.
+  Counted unit(const std::vector<SizedPart>& pictures, bool hears) const {
+    Counted counted = count(unit_pictures(outline_, options_, to_parts(pictures)));
+    counted.rows += kUnitMarkers + hears * kUnitSoundRows;
+    if (hears) counted.placements.push_back({kUnitSoundRows});
+    return counted;
+  }
+
+ private:
+  Counted count(Prompt prompt) const {
+    const std::vector<Row> rows = prompt.finish();
+    Counted counted = {std::ssize(rows), {}, prompt.placements()};
+    bool was_text = false;
+    for (const Row& row : rows) {
+      const bool is_text = !row.source && !outline_.tokenizer.is_added(row.key);
+      if (is_text && !was_text) counted.texts.emplace_back();
+      if (is_text) counted.texts.back().first += outline_.tokenizer.bytes(row.key);
+      if (is_text) ++counted.texts.back().second;
+      was_text = is_text;
+    }
+    return counted;
+  }
+
+  Markers markers_;
+  Outline outline_;
+  SessionOptions options_;
+};
+
+// In values, of which a stand-in's caches hold one in every two bytes.
+py::dict cache_sizes(const Model& model) {
+  const AudioEncoder& audio = model.audio();
+  const auto flow_token = [&](int steps) {
+    return model.flow().state_bytes(1, steps) - model.flow().state_bytes(0, steps);
+  };
+  return py::dict("cache_row"_a = model.decoder().stack.cache_layout().bytes(1) / 2,
+                  "hearing_cache"_a = audio.cache_layout().bytes(audio.max_rows()) / 2,
+                  "tts_cache"_a = model.tts().state_bytes() / 2,
+                  "conformer_token"_a = flow_token(0) / 2,
+                  "estimator_token"_a = (flow_token(1) - flow_token(0)) / 2);
+}
+
+}  // namespace
+
+void bind_planning(py::module_ module) {
+  module.attr("CONTEXTS") = py::dict("chat"_a = kLongContext, "duplex"_a = kCallContext);
+  module.attr("UNIT_RESERVE") = Settings(Mode::kDuplex, {}).max_unit_tokens;
+  module.attr("FLOW_STEPS") = Flow::kDefaultSteps;
+  module.def("flow_cache_tokens", &Flow::cache_tokens);
+
+  py::class_<Placement>(module, "Placement")
+      .def_readonly("rows", &Placement::rows)
+      .def_readonly("slices", &Placement::slices);
+  py::class_<Counted>(module, "Counted")
+      .def_readonly("rows", &Counted::rows)
+      .def_readonly("texts", &Counted::texts)
+      .def_readonly("placements", &Counted::placements);
+  py::class_<Layout>(module, "Layout")
+      .def(py::init<const Tokenizer&, int, int, int, int, bool>(), py::keep_alive<1, 2>(),
+           "tokenizer"_a, "side"_a, "patch"_a, "max_slices"_a, "rows_per_view"_a, "image_ids"_a)
+      .def("set_session", &Layout::set_session)
+      .def("chat", &Layout::chat)
+      .def("call_head", &Layout::call_head)
+      .def("unit", &Layout::unit);
+
+  module.def("rehearse", [](const std::string& folder, const std::string& decoder) {
+    const WithoutGil others_run;
+    return std::make_shared<Model>(Device::stand_in("cuda", Precision::kFast),
+                                   ModelOptions{folder, decoder});
+  });
+  module.def("cache_sizes", &cache_sizes);
+  module.def("resident_bytes", &resident_bytes);
+  module.def("cached_voice", [](const GgufFile& cache) {
+    return std::pair(Flow::cached_tokens(cache), Flow::cached_steps(cache));
+  });
+}
+
+}  // namespace omni::bindings
