@@ -24,7 +24,7 @@ void relax(int spins) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int size) {
+ThreadPool::ThreadPool(int size) : shares_(std::max(size, 1)) {
   try {
     for (int worker = 1; worker < size; ++worker)
       threads_.emplace_back([=, this] { work(worker); });
@@ -51,10 +51,15 @@ void ThreadPool::run(int count, Task task) {
     return;
   }
   std::lock_guard one_job(caller_);
-  task_ = &task;
-  count_ = count;
-  unfinished_ = count;
-  unclaimed_ = count;
+  unfinished_.store(count, std::memory_order_relaxed);
+  for (int worker = 0, first = 0; worker < size(); ++worker) {
+    Share& share = shares_[worker];
+    share.end = (int64_t{count} * (worker + 1) + size() - 1) / size();
+    share.task = &task;
+    share.unclaimed.store(share.end - first, std::memory_order_release);
+    first = share.end;
+  }
+  ++jobs_;
   if (sleepers_ > 0) {
     std::lock_guard lock(sleep_);
     wake_.notify_all();
@@ -71,25 +76,31 @@ void ThreadPool::run_ranges(int count, int grain, FunctionRef<void(int, int)> ra
 }
 
 void ThreadPool::drain(int worker) {
-  for (int left = unclaimed_; left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-    // The claim keeps the job alive, so its fields are safe to read.
-    (*task_)(count_ - left, worker);
-    --unfinished_;
-    left = unclaimed_;
+  int done = 0;
+  for (int step = 0; step < size(); ++step) {
+    Share& share = shares_[(worker + step) % size()];
+    for (int left = share.unclaimed; left > 0;) {
+      if (!share.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      // The claim keeps the job alive, so its fields are safe to read.
+      (*share.task)(share.end - left, worker);
+      ++done;
+      left = share.unclaimed;
+    }
   }
+  if (done > 0) unfinished_ -= done;
 }
 
 void ThreadPool::work(int worker) {
   while (!stopping_) {
+    const unsigned seen = jobs_;
     drain(worker);
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    for (int spins = 0; unclaimed_ == 0 && !stopping_; ++spins) {
+    for (int spins = 0; jobs_ == seen && !stopping_; ++spins) {
       relax(spins);
       if (spins <= 64 || std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(sleep_);
       ++sleepers_;
-      if (unclaimed_ == 0 && !stopping_) wake_.wait(lock);
+      if (jobs_ == seen && !stopping_) wake_.wait(lock);
       --sleepers_;
       break;
     }

@@ -1,4 +1,6 @@
-// Threads that take tasks as they become free, so that unequal cores all help.
+// Each thread starts on its own consecutive share of a job's tasks, so that it reads memory in one
+// stream and meets the same rows in the next op. It then helps with what the others have left, so
+// that unequal cores all help.
 #pragma once
 
 #include <atomic>
@@ -19,7 +21,7 @@ class ThreadPool {
   explicit ThreadPool(int size);
   ~ThreadPool();
 
-  int size() const { return static_cast<int>(threads_.size()) + 1; }
+  int size() const { return static_cast<int>(shares_.size()); }
 
   // Runs tasks 0 to count - 1, which must not throw, and returns when all are done.
   void run(int count, Task task);
@@ -32,11 +34,16 @@ class ThreadPool {
   void drain(int worker);
   void stop();
 
+  struct alignas(64) Share {
+    std::atomic<int> unclaimed = 0;
+    int end = 0;
+    const Task* task = nullptr;
+  };
+
   std::mutex caller_;
-  const Task* task_ = nullptr;
-  int count_ = 0;
+  std::vector<Share> shares_;
+  alignas(64) std::atomic<unsigned> jobs_ = 0;
   // A job ends when its tasks do: it never waits for a thread that is asleep or descheduled.
-  alignas(64) std::atomic<int> unclaimed_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;
   alignas(64) std::atomic<int> sleepers_ = 0;
   std::atomic<bool> stopping_ = false;
