@@ -58,8 +58,11 @@ struct ByteGroup {
 struct BlockJob {
   DType dtype;
   const std::byte* panel;
-  const ByteGroup* x;  // [groups, rows]
-  int groups;
+  const ByteGroup* x;  // a row follows the last
+  int64_t group_step;
+  int tap_step;
+  int taps;
+  int groups;  // in a tap
   int rows;
   float* sums;  // [rows, width]
 };

@@ -7,7 +7,7 @@ namespace omni::cpu {
 namespace {
 
 // Rows whose sums are finished together, while they are still in the first cache.
-constexpr int kRowBlock = 96;
+constexpr int kRowBlock = 108;
 
 // A part's panels, and the column of the output where they begin.
 struct Target {
@@ -21,6 +21,11 @@ struct Target {
   }
 };
 
+// With the padding.
+int input_rows(const op::Linear& op) {
+  return (op.y.rows - 1) * op.stride + (op.weight->taps - 1) * op.dilation + 1;
+}
+
 struct StagedRows {
   const float* words;  // from the first row of padding
   int depth;
@@ -30,7 +35,7 @@ struct StagedRows {
 // A convolution reads overlapping rows of this one copy, so it needs no im2col buffer.
 StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format, int depth,
                       Arena& scratch) {
-  const int rows = (op.y.rows - 1) * op.stride + (op.weight->taps - 1) * op.dilation + 1;
+  const int rows = input_rows(op);
   // An odd number of cache lines keeps the rows of a tile in different cache sets.
   const int stride = depth > 64 ? (divide_up(depth, 16) | 1) * 16 : depth;
   const Tensor staged = scratch.tensor(rows, stride);
@@ -52,20 +57,16 @@ StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format
 }
 
 // Calls work(panel, first row, last row, worker). A task keeps to one panel, which then stays in
-// its core's cache, unless a few rows make the product a plain read of memory.
+// its core's cache, and a thread's next task is most likely the next panel.
 void share_panels(ThreadPool& pool, int panels, int rows,
                   FunctionRef<void(int, int, int, int)> work) {
-  const int wanted = 4 * pool.size();
   const int blocks = divide_up(rows, kRowBlock);
-  const int splits = std::min(blocks, divide_up(2 * wanted, panels));
-  const int runs = rows <= 4 ? std::min(panels, wanted) : panels;
-  pool.run(runs * splits, [&](int task, int worker) {
-    const int64_t run = task % runs, split = task / runs;
+  const int splits = std::min(blocks, divide_up(8 * pool.size(), panels));
+  pool.run(panels * splits, [&](int task, int worker) {
+    const int64_t split = task / panels;
     const int first = blocks * split / splits * kRowBlock;
     const int last = std::min<int>(rows, blocks * (split + 1) / splits * kRowBlock);
-    for (int panel = panels * run / runs; panel < panels * (run + 1) / runs; ++panel) {
-      work(panel, first, last, worker);
-    }
+    work(task % panels, first, last, worker);
   });
 }
 
@@ -98,7 +99,7 @@ void multiply_dense(const Machine& machine, const Target& target, Arena& scratch
                         : inputs;
   const StagedRows x = stage_rows(machine, target.op, part.format, depth, scratch);
   share_panels(machine.pool, part.panels, rows, [&](int panel, int first, int last, int) {
-    const int likely_next = panel + machine.pool.size();
+    const int likely_next = panel + 1;
     const bool fetches = rows > 4 && likely_next < part.panels;
     multiply_panel(machine.kernels, target, x, part.format, part.data + panel * part.panel_bytes,
                    fetches ? part.data + likely_next * part.panel_bytes : nullptr, panel, first,
@@ -126,41 +127,56 @@ void multiply_expanded(const Machine& machine, const Target& target, Arena& scra
                });
 }
 
-// Blocks of kRowBlock rows, each [groups, rows].
-const ByteGroup* quantize_rows(const Machine& machine, const op::Linear& op, Arena& scratch) {
+struct ByteRows {
+  const ByteGroup* groups = nullptr;  // [groups, rows], from the first row of padding
+  int rows = 0;
+};
+
+ByteRows quantize_rows(const Machine& machine, const op::Linear& op, Arena& scratch) {
   const int64_t groups = divide_up(op.x.columns, kGroupValues);
-  ByteGroup* bytes = scratch.array<ByteGroup>(groups * op.x.rows).data();
-  machine.pool.run_ranges(op.x.rows, row_grain(op.x.columns), [&](int first, int last) {
+  const int rows = input_rows(op);
+  ByteGroup* bytes = scratch.array<ByteGroup>(groups * rows).data();
+  machine.pool.run_ranges(rows, row_grain(op.x.columns), [&](int first, int last) {
     for (int row = first; row < last; ++row) {
-      const int start = row / kRowBlock * kRowBlock;
-      machine.kernels.quantize(op.before, op.x.row(row), op.x.columns,
-                               bytes + start * groups + row - start,
-                               std::min(kRowBlock, op.x.rows - start));
+      const int source = row - op.padding;
+      if (source < 0 || source >= op.x.rows) {
+        for (int64_t group = 0; group < groups; ++group) bytes[group * rows + row] = {};
+      } else {
+        machine.kernels.quantize(op.before, op.x.row(source), op.x.columns, bytes + row, rows);
+      }
     }
   });
-  return bytes;
+  return {bytes, rows};
 }
 
-void multiply_bytes(const Machine& machine, const Target& target, const ByteGroup* x) {
+void multiply_bytes(const Machine& machine, const Target& target, const ByteRows& x) {
+  const op::Linear& op = target.op;
   const PackedPart& part = target.part;
-  const int groups = divide_up(target.op.x.columns, kGroupValues);
-  share_panels(
-      machine.pool, part.panels, target.op.y.rows, [&](int panel, int first, int last, int) {
-        alignas(64) float sums[kRowBlock * kMaxPanelWidth];
-        for (int row = first; row < last; row += kRowBlock) {
-          const int rows = std::min(kRowBlock, last - row);
-          machine.kernels.blocks({part.dtype, part.data + panel * part.panel_bytes,
-                                  x + int64_t{row} * groups, groups, rows, sums});
-          target.finish(machine.kernels, sums, machine.kernels.block_width, panel, row, rows);
-        }
-      });
+  share_panels(machine.pool, part.panels, op.y.rows, [&](int panel, int first, int last, int) {
+    alignas(64) float sums[kRowBlock * kMaxPanelWidth];
+    // The kernel takes consecutive rows, which a stride does not give.
+    const int most = op.stride == 1 ? kRowBlock : 1;
+    for (int row = first; row < last; row += most) {
+      const int rows = std::min(most, last - row);
+      machine.kernels.blocks({.dtype = part.dtype,
+                              .panel = part.data + panel * part.panel_bytes,
+                              .x = x.groups + row * op.stride,
+                              .group_step = x.rows,
+                              .tap_step = op.dilation,
+                              .taps = op.weight->taps,
+                              .groups = divide_up(op.x.columns, kGroupValues),
+                              .rows = rows,
+                              .sums = sums});
+      target.finish(machine.kernels, sums, machine.kernels.block_width, panel, row, rows);
+    }
+  });
 }
 
 }  // namespace
 
 void linear(const Machine& machine, const op::Linear& op, Arena& scratch) {
   if (op.y.rows == 0) return;
-  const ByteGroup* bytes = nullptr;
+  ByteRows bytes;
   int column = 0;
   for (const PackedPart& part : *static_cast<const PackedParts*>(op.weight->packed.get())) {
     const Target target = {op, part, column};
@@ -169,7 +185,7 @@ void linear(const Machine& machine, const op::Linear& op, Arena& scratch) {
     } else if (machine.precision == Precision::kExact) {
       multiply_expanded(machine, target, scratch);
     } else {
-      if (!bytes) bytes = quantize_rows(machine, op, scratch);
+      if (!bytes.groups) bytes = quantize_rows(machine, op, scratch);
       multiply_bytes(machine, target, bytes);
     }
     column += part.outputs;

@@ -68,7 +68,9 @@ std::byte* pack_block(DType dtype, const Block& block, std::byte* at, int column
   return at;
 }
 
-void round_to_bytes(const float* values, Block& block) {
+void round_to_bytes(std::span<const float> given, Block& block) {
+  float values[kGroupValues] = {};
+  std::ranges::copy(given, values);
   float peak = 0;
   for (int i = 0; i < kGroupValues; ++i) peak = std::max(peak, std::abs(values[i]));
   // One step up, so that the rounded scale still reaches the peak when it is subnormal.
@@ -87,11 +89,10 @@ PackedPart plan_part(const Machine& machine, const MatrixSource& source) {
   const int outputs = source.outputs();
   const bool fast = machine.precision == Precision::kFast;
   PackedPart part = {.outputs = outputs};
-  part.quantized = is_quantized(stored) ||
-                   (fast && source.tolerance == Tolerance::kEightBits && source.taps == 1);
+  part.quantized = is_quantized(stored) || (fast && source.tolerance == Tolerance::kEightBits);
   if (part.quantized) {
     part.dtype = is_quantized(stored) ? stored : DType::kQ8_0;
-    const int groups = divide_up(source.inputs, kGroupValues);
+    const int groups = source.taps * divide_up(source.inputs, kGroupValues);
     const int headers = is_k_quant(part.dtype) ? groups / 8 : 0;
     const size_t width = machine.kernels.block_width;
     part.panel_bytes = width * (groups * group_bytes(part.dtype) + headers * kSuperHeaderBytes);
@@ -118,12 +119,11 @@ void fill_part(const Machine& machine, const MatrixSource& source, const PackedP
   const int width = part.quantized ? machine.kernels.block_width : machine.kernels.dense_width;
   const size_t count = static_cast<size_t>(source.taps) * source.inputs;
   const size_t row_bytes = byte_size(stored.dtype, count);
-  const size_t padded = divide_up(count, kGroupValues) * kGroupValues;
   const size_t words = span_words(count);
-  std::vector<float> buffers(machine.pool.size() * (padded + words));
+  std::vector<float> buffers(machine.pool.size() * (count + words));
 
   machine.pool.run(part.panels, [&](int panel, int worker) {
-    float* values = &buffers[worker * (padded + words)];
+    float* values = &buffers[worker * (count + words)];
     for (int column = 0; column < std::min(width, part.outputs - panel * width); ++column) {
       const std::byte* from = source.row(panel * width + column);
       std::byte* at = part.data + panel * part.panel_bytes;
@@ -137,16 +137,17 @@ void fill_part(const Machine& machine, const MatrixSource& source, const PackedP
       }
       dequantize(stored.dtype, from, {values, count});
       if (!part.quantized && part.format == Dense::kSpans) {
-        machine.kernels.stage_span_weights(values, count, values + padded);
-        pack_dense_row(Dense::kFloat, values + padded, 1, words, at, column, width);
+        machine.kernels.stage_span_weights(values, count, values + count);
+        pack_dense_row(Dense::kFloat, values + count, 1, words, at, column, width);
         continue;
       }
       if (!part.quantized) {
         pack_dense_row(part.format, values, source.taps, source.inputs, at, column, width);
         continue;
       }
-      for (size_t start = 0; start < count; start += kGroupValues) {
-        round_to_bytes(values + start, block);
+      for (size_t start = 0, size = 0; start < count; start += size) {
+        size = std::min<size_t>(kGroupValues, source.inputs - start % source.inputs);  // of a tap
+        round_to_bytes({values + start, size}, block);
         at = pack_block(part.dtype, block, at, column, width);
       }
     }

@@ -185,8 +185,11 @@ Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const 
   }
   if (tts) {
     networks_.tts = std::make_unique<SpeechDecoder>(weights(tts));
-    networks_.flow =
-        std::make_unique<Flow>(flow_part(conformer), flow_part(estimator), weights(extra));
+    // A CPU multiplies bytes faster than 16-bit numbers, and a card does not.
+    const nn::Weights estimator_part = device_->is_on_gpu(Stage::kFlow)
+                                           ? flow_part(estimator)
+                                           : weights(estimator).with(Tolerance::kEightBits);
+    networks_.flow = std::make_unique<Flow>(flow_part(conformer), estimator_part, weights(extra));
     networks_.vocoder = std::make_unique<Vocoder>(weights(vocoder), networks_.flow->mel_bins());
     check_width(tts, networks_.tts->input_width());
     check_sizes(tts, networks_.tts->code_count(), extra, networks_.flow->code_count());

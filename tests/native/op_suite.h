@@ -98,7 +98,8 @@ class OpSuite {
   }
 
   void convolutions() {
-    for (const auto tolerance : {Tolerance::kFloat, Tolerance::kSixteenBits}) {
+    for (const auto tolerance :
+         {Tolerance::kFloat, Tolerance::kSixteenBits, Tolerance::kEightBits}) {
       for (const auto& [rows, inputs, outputs, taps, stride, dilation, padding] :
            {std::array{1, 80, 40, 3, 1, 1, 1},
             {37, 129, 20, 3, 2, 1, 1},

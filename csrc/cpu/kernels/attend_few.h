@@ -58,7 +58,7 @@ class FewQueries {
  private:
   static constexpr int kKeys = kLanes / kQueries;  // in one vector of scores
   static constexpr int kRun = kDenseVectors;       // vectors of a row that are read together
-  static constexpr int kBlockBytes = kType == DType::kF32 ? 128 : kType == DType::kF16 ? 64 : 34;
+  static constexpr int kBlockBytes = cached_bytes(kType, 32);
 
   int query(int q) const { return smaller(first_ + q, job_.count - 1); }
 
@@ -75,13 +75,15 @@ class FewQueries {
     }
   }
 
-  // Values [i, i + kRun * kLanes) of a row. It also asks for their like in the next block of keys.
-  OMNI_INLINE void read(const std::byte* row, unsigned i, Floats (&run)[kRun]) const {
+  // Values [i, i + kRun * kLanes) of a row. It also asks for those `ahead` bytes on, which the
+  // next phase reads.
+  OMNI_INLINE void read(const std::byte* row, unsigned i, int64_t ahead,
+                        Floats (&run)[kRun]) const {
     constexpr bool kWhole = kRun * kLanes % 32 == 0;
     const std::byte* block = row + i / 32 * kBlockBytes;
     OMNI_UNROLL
     for (int line = 0; line < (kRelative ? 0 : kRun * kLanes * kBlockBytes / 32); line += 64)
-      __builtin_prefetch(block + kKeyBlock * row_bytes_ + line, 0, 2);
+      __builtin_prefetch(block + ahead + line);
     OMNI_UNROLL
     for (int n = 0; n < kRun; ++n)
       run[n] = load_cached<kType>(block, (kWhole ? 0 : i % 32) + n * kLanes);
@@ -96,7 +98,7 @@ class FewQueries {
         for (int k = 0; k < kKeys; ++k) {
           const int64_t row = first + smaller(key + k, count - 1);
           Floats stored[kRun];
-          read(job_.keys + row * row_bytes_, i, stored);
+          read(job_.keys + row * row_bytes_, i, job_.values - job_.keys, stored);
           OMNI_UNROLL
           for (int q = 0; q < kQueries; ++q) {
             Floats& sum = sums[k * kQueries + q];
@@ -136,7 +138,8 @@ class FewQueries {
       Floats sums[kQueries][kRun] = {};
       for (int key = 0; key < count; ++key) {
         Floats stored[kRun];
-        read(job_.values + (first + key) * row_bytes_, i, stored);
+        read(job_.values + (first + key) * row_bytes_, i,
+             job_.keys - job_.values + kKeyBlock * row_bytes_, stored);
         OMNI_UNROLL
         for (int n = 0; n < kRun; ++n) {
           OMNI_UNROLL

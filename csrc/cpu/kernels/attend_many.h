@@ -100,10 +100,18 @@ class QueryTile {
     return staged_;
   }
 
+  // Memory is slow beside a staging loop, so rows are asked for during the products before it.
+  OMNI_INLINE void fetch(const std::byte* rows, int64_t first, int count) const {
+    for (int64_t at = first * row_bytes_; at < (first + count) * row_bytes_; at += 64)
+      __builtin_prefetch(rows + at, 0, 2);
+  }
+
   void score(int first, int count) {
     const float* keys = stage_rows(job_.keys, first, count);
     const int depth = size_ / kPerWord;
     for_each_tile(count, [&]<int kRows>(int key) {
+      fetch(job_.values, first + key, kRows);
+      fetch(job_.keys, first + kKeyBlock + key, kRows);
       Floats sums[kRows][kVectors] = {};
       multiply_tile<kFormat>(sums, keys + key * depth, depth, 1,
                              reinterpret_cast<const char*>(queries_), depth);
@@ -172,6 +180,7 @@ class QueryTile {
 
   const AttentionJob& job_;
   const int size_;
+  const int64_t row_bytes_ = cached_bytes(job_.dtype, size_);
   Floats top_[kVectors], total_[kVectors], decay_[kVectors];
   alignas(64) int32_t visible_[kWidth];
   alignas(64) float queries_[kMaxHead * kWidth];

@@ -30,8 +30,7 @@ class PanelReader {
       at_ += kSuperHeaderBytes * kBlockWidth;
     }
     OMNI_UNROLL
-    for (int line = 0; line < kBytes; line += 64)
-      __builtin_prefetch(at_ + kFetchAhead + line, 0, 2);
+    for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(at_ + kFetchAhead + line);
     OMNI_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
       read_codes(at_ + 4 * kLanes * v, group.codes[v]);
@@ -120,14 +119,17 @@ void multiply_blocks(const BlockJob& job) {
   float* const sums = job.sums;
   for (int i = 0; i < rows * kBlockWidth; i += kLanes) store(sums + i, Floats{});
   PanelReader<kType> reader(job.panel);
-  const ByteGroup* x = job.x;
-  for (int index = 0, groups = job.groups; index < groups; ++index, x += rows) {
-    WeightGroup weights;
-    reader.read(index, weights);
-    int r = 0;
-    for (; r + kDotRows <= rows; r += kDotRows)
-      accumulate<kBits, kDotRows>(sums + r * kBlockWidth, weights, x + r);
-    for (; r < rows; ++r) accumulate<kBits, 1>(sums + r * kBlockWidth, weights, x + r);
+  const int64_t group_step = job.group_step;
+  for (int tap = 0; tap < job.taps; ++tap) {
+    const ByteGroup* x = job.x + tap * job.tap_step;
+    for (int index = 0, groups = job.groups; index < groups; ++index, x += group_step) {
+      WeightGroup weights;
+      reader.read(index, weights);
+      int r = 0;
+      for (; r + kDotRows <= rows; r += kDotRows)
+        accumulate<kBits, kDotRows>(sums + r * kBlockWidth, weights, x + r);
+      for (; r < rows; ++r) accumulate<kBits, 1>(sums + r * kBlockWidth, weights, x + r);
+    }
   }
 }
 

@@ -11,6 +11,10 @@ constexpr int kMaxHead = 256;
 constexpr int kKeyBlock = 48;
 constexpr float kMasked = -1e30f;
 
+constexpr int cached_bytes(DType dtype, int values) {
+  return values * (dtype == DType::kF32 ? 128 : dtype == DType::kF16 ? 64 : 34) / 32;
+}
+
 // kLanes values of a cache, from element `at`, which is a multiple of that.
 template <DType kType>
 OMNI_INLINE Floats load_cached(const std::byte* rows, uint64_t at) {
