@@ -6,11 +6,13 @@
 #include <cstdlib>
 
 namespace {
-std::atomic<long> heap_blocks, mappings;
-}
+std::atomic<long> heap_blocks, step_blocks, mappings;
+const char* (*stage)() = nullptr;
+}  // namespace
 
 void* operator new(size_t bytes) {
   ++heap_blocks;
+  if (stage && *stage()) ++step_blocks;
   return std::malloc(bytes);
 }
 
@@ -22,5 +24,7 @@ void* mmap(void* at, size_t bytes, int access, int flags, int file, off_t offset
 }
 
 long counted_heap_blocks() { return heap_blocks; }
+long counted_step_blocks() { return step_blocks; }
+void watch_steps(const char* (*function)()) { stage = function; }
 long counted_mappings() { return mappings; }
 }

@@ -11,20 +11,23 @@ import pytest
 
 import omni_cpp as omni
 from omni_cpp import bench
+from omni_cpp._native import probe
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
 
 
 def count(folder):
     counter = ctypes.CDLL(None)
+    counter.watch_steps(ctypes.c_void_p(probe.STAGE_FUNCTION))
+    names = ("mappings", "heap_blocks", "step_blocks")
 
     def during(work, *arguments):
-        before = counter.counted_mappings(), counter.counted_heap_blocks()
+        before = {name: counter[f"counted_{name}"]() for name in names}
         work(*arguments)
-        return counter.counted_mappings() - before[0], counter.counted_heap_blocks() - before[1]
+        return {name: counter[f"counted_{name}"]() - before[name] for name in names}
 
     work = bench.Workload(omni.Model.load(folder, device="cpu", threads=2))
-    counts = {"opening": during(work.model.session, "duplex")}
+    counts = {"opening": during(lambda: work.model.chat([work.sound], max_tokens=1))}
     for steps in (1, 9):
         sampling = omni.Sampling(force_listen_count=0, flow_steps=steps)
         with work.model.session("duplex", sampling=sampling, context=600, seed=0) as call:
@@ -44,12 +47,13 @@ def counts(tiny_folder, tmp_path_factory):
     )
 
 
-def test_a_steady_second_takes_no_memory_for_tensors(counts):
-    assert min(counts["opening"]) > 0, "the counter sees nothing"
-    assert not any(mappings for mappings, _ in counts["steps=1"])
+def test_a_steady_step_allocates_nothing(counts):
+    assert min(counts["opening"].values()) > 0, "the counter sees nothing"
+    for second in counts["steps=1"] + counts["steps=9"]:
+        assert second["mappings"] == second["step_blocks"] == 0
 
 
-def test_ops_never_use_the_heap(counts):
+def test_the_other_threads_never_use_the_heap(counts):
     """Only a second's inputs and events do, so hundreds more ops add no block."""
     assert counts["steps=1"] == counts["steps=9"]
 

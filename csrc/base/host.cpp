@@ -94,6 +94,14 @@ Buffer allocate_pages(size_t bytes) {
   return Buffer(static_cast<std::byte*>(base) + skip, [=](std::byte*) { munmap(base, size); });
 }
 
+Allocator& host_allocator() {
+  struct Pages final : Allocator {
+    Buffer allocate(size_t bytes) override { return allocate_pages(bytes); }
+  };
+  static Allocator* const pages = new Pages;  // streams may outlive static destructors
+  return *pages;
+}
+
 std::string format_bytes(size_t bytes) {
   return bytes >= 1'000'000'000 ? join_text(std::fixed, std::setprecision(1), bytes / 1e9, " GB")
                                 : join_text((bytes + 999'999) / 1'000'000, " MB");

@@ -16,6 +16,8 @@ size_t available_memory(const std::string& root = "");
 
 // Zeroed pages, huge where the system offers them.
 Buffer allocate_pages(size_t bytes);
+// Gives such pages.
+Allocator& host_allocator();
 
 // Such as "5.0 GB".
 std::string format_bytes(size_t bytes);

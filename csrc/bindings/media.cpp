@@ -58,7 +58,10 @@ void bind_pictures(py::module_& module) {
     return views;
   });
   module.def("flatten_patches", [](const Pixels& pixels, int patch) {
-    return to_array(flatten_patches(from_pixels(pixels), patch), py::ssize_t{3} * patch * patch);
+    const Picture view = from_pixels(pixels);
+    std::vector<float> patches(patch_values(view.size, patch));
+    flatten_patches(view, patch, patches);
+    return to_array(patches, py::ssize_t{3} * patch * patch);
   });
   module.def("position_bucket", &position_bucket);
   module.def("stack_pictures", [](const std::vector<Pixels>& frames) {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "bindings/bindings.h"
+#include "cpu/profiler.h"
 #include "gguf/blocks.h"
 #include "ops/reference.h"
 #include "session/context.h"
@@ -220,7 +221,7 @@ void bind_speech(py::module_& module) {
     Vocoder::State state;
     std::vector<float> samples;
     model.with_stream(Stage::kVocoder, [&](Stream& s) {
-      samples = model.networks().vocoder->window(s, state, to_span(mel), true, seed);
+      model.networks().vocoder->window(s, state, to_span(mel), true, seed, samples);
     });
     return to_array(samples);
   });
@@ -233,7 +234,7 @@ void bind_speech(py::module_& module) {
       const Dit::State state = dit.make_state(arena, 1, frames, false);
       const Tensor modulations = dit.modulations(s, arena, {&time, 1});
       return dit.velocity(s, s.upload_rows(to_span(inputs), inputs.shape(1)), modulations, 0, state,
-                          s.upload(state.rows(0, frames)).data());
+                          s.upload(state.rows(s, 0, frames)).data());
     });
   });
   // Caches and convolution tails: the conformer's two stacks, then the estimator's.
@@ -255,6 +256,8 @@ void bind_speech(py::module_& module) {
 
 void bind_probe(py::module_ module) {
   module.def("observe", &observe);
+  // For an allocator that wants to know who is calling.
+  module.attr("STAGE_FUNCTION") = reinterpret_cast<uintptr_t>(&cpu::profiler::stage);
   module.def("dequantize", [](const Array<uint8_t>& bytes, uint32_t type) {
     const DTypeTraits& format = traits(static_cast<DType>(type));
     std::vector<float> values(bytes.size() / format.block_bytes * format.block_values);

@@ -49,6 +49,8 @@ void describe(const Machine&, const auto&, Record&) {}
 Label::Label(const char* stage) { current_stage = stage; }
 Label::~Label() { current_stage = ""; }
 
+const char* stage() { return current_stage; }
+
 void start() { running = true; }
 
 std::vector<Record> stop() {

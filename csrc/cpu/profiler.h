@@ -25,6 +25,9 @@ class Label {
   ~Label();
 };
 
+// This thread's label, which is empty outside a step.
+const char* stage();
+
 void start();
 std::vector<Record> stop();
 

@@ -152,15 +152,17 @@ std::vector<Picture> cut_views(const Picture& picture, const SlicePlan& plan) {
   return views;
 }
 
-std::vector<float> flatten_patches(const Picture& view, int patch) {
-  check_picture(view);
+size_t patch_values(Size size, int patch) {
   OMNI_CHECK(patch >= 1, "a patch cannot be ", patch, " pixels wide");
+  return size_t{3} * (size.width / patch * patch) * (size.height / patch * patch);
+}
+
+void flatten_patches(const Picture& view, int patch, std::span<float> patches) {
+  check_picture(view);
   float levels[256];
   for (int level = 0; level < 256; ++level) levels[level] = (level / 255.0f - 0.5f) / 0.5f;
 
-  // Pixels past the last whole patch are left out, as a strided convolution leaves them.
   const size_t rows = view.size.height / patch, columns = view.size.width / patch;
-  std::vector<float> patches(rows * columns * 3 * patch * patch);
   float* out = patches.data();
   for (size_t index = 0; index < rows * columns; ++index) {
     const size_t top = index / columns * patch, left = index % columns * patch;
@@ -171,7 +173,6 @@ std::vector<float> flatten_patches(const Picture& view, int patch) {
       }
     }
   }
-  return patches;
 }
 
 // Nearly buckets * index / count. The reference takes its fractions from a float32 `arange`, which

@@ -52,7 +52,9 @@ SlicePlan plan_slices(Size size, const SliceRule& rule);
 std::vector<Picture> cut_views(const Picture& picture, const SlicePlan& plan);
 
 // [patches, 3 * patch * patch] in -1..1: patches in row-major order, each as channel, y, x.
-std::vector<float> flatten_patches(const Picture& view, int patch);
+// Pixels past the last whole patch are left out, as a strided convolution leaves them.
+size_t patch_values(Size size, int patch);
+void flatten_patches(const Picture& view, int patch, std::span<float> patches);
 // Which of the position table's `buckets` rows or columns patch `index` of `count` takes.
 int position_bucket(int index, int count, int buckets);
 

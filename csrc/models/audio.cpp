@@ -63,7 +63,7 @@ Tensor AudioEncoder::encode_piece(Stream& s, std::vector<float> mel, int padded_
 
   CacheLayout layout = layout_;
   layout.layers = 1;  // each layer's in turn
-  std::vector<CacheRow> rows = nn::KvCache(s.scratch(), layout, count).block_rows(0, count);
+  const std::span<CacheRow> rows = nn::KvCache(s.scratch(), layout, count).block_rows(s, 0, count);
   for (CacheRow& row : rows) row.visible = std::min(count, chunk_end(row.index));
   const Tensor x = stem(s, s.upload_rows(mel, kMelBins)).first_rows(count);
   return encode(s, x, layout, rows).first_rows(own_rows / kPooledRows);
@@ -72,7 +72,7 @@ Tensor AudioEncoder::encode_piece(Stream& s, std::vector<float> mel, int padded_
 Tensor AudioEncoder::encode_chunk(Stream& s, Tensor mel, int skip, int count,
                                   const nn::KvCache& cache, int position) const {
   return encode(s, stem(s, mel).slice_rows(skip, count), cache.layout,
-                cache.block_rows(position, count));
+                cache.block_rows(s, position, count));
 }
 
 Tensor AudioEncoder::stem(Stream& s, Tensor mel) const {
@@ -81,11 +81,11 @@ Tensor AudioEncoder::stem(Stream& s, Tensor mel) const {
 }
 
 Tensor AudioEncoder::encode(Stream& s, Tensor x, const CacheLayout& layout,
-                            const std::vector<CacheRow>& rows) const {
+                            std::span<const CacheRow> rows) const {
   const CacheRow* table = s.upload(rows).data();
   // Gathered rather than sliced, so that each second of a stream is the same step.
-  std::vector<int32_t> indices;
-  for (const CacheRow& row : rows) indices.push_back(row.index);
+  const std::span<int32_t> indices = s.host<int32_t>(rows.size());
+  std::ranges::transform(rows, indices.begin(), &CacheRow::index);
   nn::add_gathered(s, x, positions_, indices);
   s.tap("audio.stem", x);
   for (int index = 0; index < layout_.layers; ++index) {

@@ -27,7 +27,7 @@ class AudioEncoder {
  private:
   Tensor stem(Stream& s, Tensor mel) const;
   Tensor encode(Stream& s, Tensor x, const CacheLayout& layout,
-                const std::vector<CacheRow>& rows) const;
+                std::span<const CacheRow> rows) const;
 
   int chunk_rows_;
   nn::Linear first_convolution_, second_convolution_;

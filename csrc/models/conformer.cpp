@@ -93,7 +93,7 @@ Tensor Conformer::Stack::embed(Stream& s, Tensor x) const {
 
 void Conformer::Stack::forward(Stream& s, Tensor x, StackState& state,
                                const std::vector<op::Relative>& distances) const {
-  const CacheRow* rows = s.upload(state.cache.block_rows(state.length, x.rows)).data();
+  const CacheRow* rows = s.upload(state.cache.block_rows(s, state.length, x.rows)).data();
   for (int index = 0; index < layout.layers; ++index) {
     layers[index].body.forward(s, x, {layout, index, rows}, distances[index]);
   }

@@ -13,13 +13,11 @@ enum Role { kShift, kScale, kGate, kRoleCount };
 
 }  // namespace
 
-std::vector<CacheRow> Dit::State::rows(int cached, int frames) const {
-  std::vector<CacheRow> table;
-  for (CacheRow row : caches[0].block_rows(cached, frames)) {
-    for (const nn::KvCache& cache : caches) {
-      row.cache = cache.data;
-      table.push_back(row);
-    }
+std::span<CacheRow> Dit::State::rows(Stream& s, int cached, int frames) const {
+  const std::span<CacheRow> table = s.host<CacheRow>(kBranches * frames);
+  for (int branch = 0; branch < kBranches; ++branch) {
+    const std::span<CacheRow> own = caches[branch].block_rows(s, cached, frames);
+    for (int frame = 0; frame < frames; ++frame) table[frame * kBranches + branch] = own[frame];
   }
   return table;
 }

@@ -22,7 +22,7 @@ class Dit {
       return tails.slice_rows((2 * layer + convolution) * kTailRows, kTailRows);
     }
     // The table for `frames` new frames after `cached` ones.
-    std::vector<CacheRow> rows(int cached, int frames) const;
+    std::span<CacheRow> rows(Stream& s, int cached, int frames) const;
   };
 
   explicit Dit(const nn::Weights& weights);

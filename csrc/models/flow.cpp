@@ -13,15 +13,16 @@ namespace {
 constexpr int kRecentTokens = 50;
 constexpr int kRecentFrames = 2 * kRecentTokens;
 
-void append_noise(std::vector<float>& noise, RandomStream random, size_t first, size_t count) {
-  for (size_t i = first; i < first + count; ++i) noise.push_back(random.normal(i));
+std::span<float> fill_noise(std::span<float> noise, RandomStream random, size_t first = 0) {
+  for (size_t i = 0; i < noise.size(); ++i) noise[i] = random.normal(first + i);
+  return noise;
 }
 
 constexpr RandomStream kPromptNoise = RandomStream::named("flow.prompt", 0);
 
 }  // namespace
 
-std::vector<std::span<std::byte>> Flow::State::memory() const {
+std::array<std::span<std::byte>, 7> Flow::State::memory() const {
   const auto bytes = [](Tensor x) { return std::as_writable_bytes(std::span(x.data, x.size())); };
   const auto& [low, high] = encoder.stacks;
   return {low.cache.bytes(),           bytes(low.tail),
@@ -79,8 +80,10 @@ size_t Flow::state_bytes(int prompt_tokens, int steps) const {
 
 Flow::State Flow::make_state(Arena& arena, int prompt_tokens, int steps) const {
   const int tokens = cache_tokens(prompt_tokens);
-  return {encoder_.make_state(arena, tokens),
-          estimator_.make_state(arena, steps, 2 * tokens, true)};
+  State state = {encoder_.make_state(arena, tokens),
+                 estimator_.make_state(arena, steps, 2 * tokens, true)};
+  state.order.reserve(2 * tokens);
+  return state;
 }
 
 std::shared_ptr<Flow::Voice> Flow::make_voice(Stream& s, std::vector<float> embedding,
@@ -122,8 +125,7 @@ std::shared_ptr<const Flow::Voice> Flow::prepare(Stream& s, const VoicePrompt& p
   std::vector<int32_t> tokens = prompt.tokens;
   tokens.resize(count + Conformer::kLookAhead, kSilence);
   const Tensor mu = encoder_.encode(s, tokens, false, voice->start.encoder, voice->distances);
-  std::vector<float> noise;
-  append_noise(noise, kPromptNoise, 0, mu.size());
+  const std::span<float> noise = fill_noise(s.host<float>(mu.size()), kPromptNoise);
   solve(s, *voice, voice->start, mu, prompt.mel, noise);
   admit(s, voice->start, mu.rows, mu.rows);
   return voice;
@@ -136,9 +138,9 @@ Tensor Flow::window(Stream& s, const Voice& voice, State& state, const std::vect
   const int prompt_frames = 2 * voice.prompt_tokens;
   const Tensor mu = encoder_.encode(s, tokens, final, state.encoder, voice.distances);
   s.tap("flow.encoder", mu);
-  std::vector<float> noise;
-  append_noise(noise, RandomStream::named("flow.noise", seed),
-               (state.order.size() - prompt_frames) * mel_bins(), mu.size());
+  const std::span<float> noise =
+      fill_noise(s.host<float>(mu.size()), RandomStream::named("flow.noise", seed),
+                 (state.order.size() - prompt_frames) * mel_bins());
   const Tensor mel = solve(s, voice, state, mu, {}, noise);
   if (!final) {
     encoder_.trim(s, state.encoder, voice.prompt_tokens, kRecentTokens);
@@ -160,9 +162,9 @@ Tensor Flow::utterance(Stream& s, const VoicePrompt& prompt, int steps,
 
   const Tensor mu = encoder_.encode(s, all, true, state.encoder, voice->distances);
   s.tap("flow.encoder", mu);
-  std::vector<float> noise;
-  append_noise(noise, kPromptNoise, 0, prompt.mel.size());
-  append_noise(noise, RandomStream::named("flow.noise", seed), 0, mu.size() - noise.size());
+  const std::span<float> noise = s.host<float>(mu.size());
+  fill_noise(noise.first(prompt.mel.size()), kPromptNoise);
+  fill_noise(noise.subspan(prompt.mel.size()), RandomStream::named("flow.noise", seed));
   const Tensor mel = solve(s, *voice, state, mu, prompt.mel, noise).last_rows(2 * tokens.size());
   s.tap("flow.mel", mel);
   s.synchronize();  // before the voice's memory goes
@@ -184,7 +186,7 @@ Tensor Flow::solve(Stream& s, const Voice& voice, const State& state, Tensor mu,
   nn::copy(s, field(0, kCondition).first_rows(condition.rows), condition);
 
   const Tensor x = s.upload_rows(noise, bins);
-  const CacheRow* rows = s.upload(state.estimator.rows(state.order.size(), frames)).data();
+  const CacheRow* rows = s.upload(state.estimator.rows(s, state.order.size(), frames)).data();
   for (int step = 0; step < voice.steps(); ++step) {
     s.replay([&] {
       ScratchScope scope(s);
@@ -210,17 +212,19 @@ void Flow::admit(Stream& s, State& state, int frames, int prompt_frames) const {
 
   const auto first_dropped = order.begin() + prompt_frames,
              last_dropped = order.end() - kRecentFrames;
-  std::vector<int32_t> gaps;
-  std::copy_if(first_dropped, last_dropped, std::back_inserter(gaps),
-               [=](int row) { return row < limit; });
+  const std::span<op::RowMove> moves = s.host<op::RowMove>(last_dropped - first_dropped);
+  size_t count = 0;
+  for (auto row = first_dropped; row != last_dropped; ++row) {
+    if (*row < limit) moves[count++].to = *row;
+  }
   order.erase(first_dropped, last_dropped);
-  std::vector<op::RowMove> moves;
+  count = 0;
   for (int32_t& row : order) {
     if (row < limit) continue;
-    moves.push_back({row, gaps[moves.size()]});
-    row = moves.back().to;
+    moves[count].from = row;
+    row = moves[count++].to;
   }
-  for (const nn::KvCache& cache : state.estimator.caches) cache.move(s, moves);
+  for (const nn::KvCache& cache : state.estimator.caches) cache.move(s, moves.first(count));
 }
 
 }  // namespace omni

@@ -30,7 +30,7 @@ class Flow {
     // choice of rows to drop reads this.
     std::vector<int32_t> order;
 
-    std::vector<std::span<std::byte>> memory() const;
+    std::array<std::span<std::byte>, 7> memory() const;
     // `other` must have been made with the same sizes.
     void assign(Stream& s, const State& other);
   };

@@ -1,5 +1,6 @@
 #include "models/hift.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -8,10 +9,6 @@ namespace {
 
 constexpr int kStrides[] = {8, 5, 3};
 constexpr int kDilations[] = {1, 3, 5};
-
-std::vector<float> last_values(const std::vector<float>& values, size_t count) {
-  return {values.end() - count, values.end()};
-}
 
 }  // namespace
 
@@ -133,12 +130,12 @@ Tensor Vocoder::filter(Stream& s, Tensor mel, Tensor source) const {
   return wave;
 }
 
-std::vector<float> Vocoder::window(Stream& s, State& state, std::span<const float> new_mel,
-                                   bool final, uint32_t seed) const {
+void Vocoder::window(Stream& s, State& state, std::span<const float> new_mel, bool final,
+                     uint32_t seed, std::vector<float>& wave) const {
   ScratchScope scope(s);
   const bool is_first = state.wave.empty();
-  std::vector<float> joined = state.mel;
-  joined.insert(joined.end(), new_mel.begin(), new_mel.end());
+  const std::span<float> joined = s.host<float>(state.mel.size() + new_mel.size());
+  std::ranges::copy(new_mel, std::ranges::copy(state.mel, joined.begin()).out);
   const Tensor mel = s.upload_rows(joined, input_.weight.inputs);
   OMNI_CHECK(final || mel.rows >= kOverlapFrames, "a window of ", mel.rows,
              " frames is too short to carry on from");
@@ -147,19 +144,20 @@ std::vector<float> Vocoder::window(Stream& s, State& state, std::span<const floa
       s, mel, {RandomStream::named("hift.noise", seed), state.first_frame * op::kFrameSamples});
   s.write(excitation.data, state.source.data(), state.source.size() * sizeof(float));
   s.tap("vocoder.source", excitation);
-  std::vector<float> wave = s.download(filter(s, mel, excitation));
+  wave.clear();
+  s.download_onto(wave, filter(s, mel, excitation));
   for (size_t n = 0; n < state.wave.size(); ++n) {
     wave[n] = wave[n] * fade_[n] + state.wave[n] * fade_[kOverlapSamples + n];
   }
-  if (final) return wave;
+  if (final) return;
 
-  state = {.mel = last_values(joined, kOverlapFrames * mel.columns),
-           .source = s.download(excitation.last_rows(kOverlapFrames)),
-           .wave = last_values(wave, kOverlapSamples),
-           .first_frame = state.first_frame + mel.rows - kOverlapFrames};
+  state.source.clear();
+  s.download_onto(state.source, excitation.last_rows(kOverlapFrames));
+  state.mel.assign(joined.end() - kOverlapFrames * mel.columns, joined.end());
+  state.wave.assign(wave.end() - kOverlapSamples, wave.end());
+  state.first_frame += mel.rows - kOverlapFrames;
   wave.resize(wave.size() - kOverlapSamples);
   if (is_first) wave.insert(wave.begin(), kOverlapSamples, 0.0f);
-  return wave;
 }
 
 }  // namespace omni

@@ -20,9 +20,10 @@ class Vocoder {
 
   Vocoder(const nn::Weights& weights, int mel_bins);
 
-  // mel: [frames, bins]. Returns what can be played; a window that is not final withholds its end.
-  std::vector<float> window(Stream& s, State& state, std::span<const float> mel, bool final,
-                            uint32_t seed) const;
+  // mel: [frames, bins]. `wave` becomes what can be played; a window that is not final withholds
+  // its end.
+  void window(Stream& s, State& state, std::span<const float> mel, bool final, uint32_t seed,
+              std::vector<float>& wave) const;
 
  private:
   struct ResidualBlock {

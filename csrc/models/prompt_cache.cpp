@@ -25,7 +25,7 @@ void load_layer(Stream& s, const StoredTensor& stored, int64_t first_row, int co
                    .v = x.slice_columns(width, width),
                    .layout = cache.layout,
                    .layer = layer,
-                   .rows = s.upload(cache.block_rows(0, count)).data()});
+                   .rows = s.upload(cache.block_rows(s, 0, count)).data()});
 }
 
 void load_encoder(Stream& s, const GgufFile& file, int tokens, Conformer::State& state) {

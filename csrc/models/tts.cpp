@@ -51,11 +51,12 @@ SpeechDecoder::State SpeechDecoder::make_state(Arena& arena) const {
 
 Tensor SpeechDecoder::condition(Stream& s, std::span<const int32_t> ids, Tensor hidden,
                                 bool text_eos) const {
-  std::vector<int64_t> rows(ids.begin(), ids.end());
-  if (text_eos) rows.push_back(text_eos_);
-  rows.push_back(audio_bos_);
+  const std::span<int64_t> rows = s.host<int64_t>(ids.size() + text_eos + 1);
+  std::ranges::copy(ids, rows.begin());
+  if (text_eos) rows[ids.size()] = text_eos_;
+  rows.back() = audio_bos_;
   const size_t width = stack_.width();
-  std::vector<float> values(rows.size() * width);
+  const std::span<float> values = s.host<float>(rows.size() * width);
   for (size_t i = 0; i < rows.size(); ++i) {
     if (rows[i] < 0 || rows[i] >= text_embeddings_.shape[0]) {
       file_.reject("speech needs row ", rows[i], " of emb_text, which has ",
@@ -80,7 +81,7 @@ void SpeechDecoder::step(Stream& s, State& state, Tensor x, const CacheRow* rows
 void SpeechDecoder::feed(Stream& s, State& state, Tensor rows) const {
   Progress& progress = state.progress;
   const Tensor x = s.scratch(rows.rows + progress.has_unfed, rows.columns);
-  std::vector<CacheRow> table = state.cache.causal_rows(progress.length, x.rows);
+  const std::span<CacheRow> table = state.cache.causal_rows(s, progress.length, x.rows);
   for (CacheRow& row : table) row.position += progress.position - progress.length;
   const CacheRow* places = s.upload(table).data();
   if (progress.has_unfed) {  // gathered rather than sliced, so that any token makes the same step
@@ -99,7 +100,7 @@ void SpeechDecoder::start(Stream& s, State& state, int count) const {
   SpeechDraws& draws = progress.draws;
   draws.count = 0;
   // The sampler moves the row on after each draw, so the host need not wait for any token.
-  CacheRow row = state.cache.causal_rows(progress.length - progress.has_logits, count + 1)[0];
+  CacheRow row = state.cache.causal_rows(s, progress.length - progress.has_logits, count + 1)[0];
   row.position += progress.position - progress.length;
   s.write(state.draws, &draws, sizeof draws);
   s.write(state.row, &row, sizeof row);
@@ -119,7 +120,7 @@ void SpeechDecoder::start(Stream& s, State& state, int count) const {
   }
 }
 
-std::vector<int32_t> SpeechDecoder::collect(Stream& s, State& state) const {
+std::span<const int32_t> SpeechDecoder::collect(Stream& s, State& state) const {
   Progress& progress = state.progress;
   SpeechDraws& draws = progress.draws;
   s.read(&draws, state.draws, sizeof draws);

@@ -55,7 +55,7 @@ class SpeechDecoder {
   // Issues the draws of up to `count` tokens, at most SpeechDraws::kBurst.
   void start(Stream& s, State& state, int count) const;
   // Waits for them. There are fewer if the end token came.
-  std::vector<int32_t> collect(Stream& s, State& state) const;
+  std::span<const int32_t> collect(Stream& s, State& state) const;
   // Both, for several turns, whose steps share each pass. The tokens are left in their `draws`.
   void draw_together(Stream& s, std::span<State* const> states, std::span<const int> counts) const;
 

@@ -22,7 +22,7 @@ void SpeechDecoder::draw_together(Stream& s, std::span<State* const> states,
       const int earlier = issued - progress.has_logits;
       if (earlier < 0) continue;
       fed.push_back(state);
-      table.push_back(state->cache.causal_rows(progress.length + earlier, 1).front());
+      table.push_back(state->cache.causal_rows(s, progress.length + earlier, 1).front());
       table.back().position = progress.position + earlier;
     }
     if (drawing.empty()) break;

@@ -26,11 +26,10 @@ std::vector<float> coordinate_table(int count, int width) {
 }
 
 template <typename Function>
-std::vector<int32_t> for_each_patch(Size grid, const Function& function) {
-  std::vector<int32_t> results;
-  for (int row = 0; row < grid.height; ++row) {
-    for (int column = 0; column < grid.width; ++column) results.push_back(function(row, column));
-  }
+std::span<int32_t> for_each_patch(Stream& s, Size grid, const Function& function) {
+  const std::span<int32_t> results = s.host<int32_t>(grid.width * grid.height);
+  for (int index = 0; index < std::ssize(results); ++index)
+    results[index] = function(index / grid.width, index % grid.width);
   return results;
 }
 
@@ -108,7 +107,7 @@ Tensor VisionEncoder::encode(Stream& s, Tensor patches, Size grid) const {
 
 Tensor VisionEncoder::tower(Stream& s, Tensor patches, Size grid) const {
   const Tensor x = patch_embedding_(s, patches);
-  nn::add_gathered(s, x, positions_, for_each_patch(grid, [&](int row, int column) {
+  nn::add_gathered(s, x, positions_, for_each_patch(s, grid, [&](int row, int column) {
                      return buckets_ * position_bucket(row, grid.height, buckets_) +
                             position_bucket(column, grid.width, buckets_);
                    }));
@@ -116,7 +115,8 @@ Tensor VisionEncoder::tower(Stream& s, Tensor patches, Size grid) const {
 
   ScratchScope scope(s);
   const nn::KvCache cache(s.scratch(), tower_layout_, x.rows);  // each layer's in turn
-  const nn::AttentionPlace place = {cache.layout, 0, s.upload(cache.block_rows(0, x.rows)).data()};
+  const nn::AttentionPlace place = {cache.layout, 0,
+                                    s.upload(cache.block_rows(s, 0, x.rows)).data()};
   for (const nn::EncoderLayer& layer : layers_) {
     layer.forward(s, x, place);
     if (&layer == layers_.data()) s.tap("vision.layer0", x);
@@ -138,9 +138,9 @@ void VisionEncoder::remember(Stream& s, Tensor x, Size grid, Tensor keys, Tensor
   const Tensor table =
       longest <= buckets_ ? coordinates_ : s.upload_rows(coordinate_table(longest, half), half);
   nn::add_gathered(s, memory.slice_columns(0, half), table,
-                   for_each_patch(grid, [](int, int column) { return column; }));
+                   for_each_patch(s, grid, [](int, int column) { return column; }));
   nn::add_gathered(s, memory.slice_columns(half, half), table,
-                   for_each_patch(grid, [](int row, int) { return row; }));
+                   for_each_patch(s, grid, [](int row, int) { return row; }));
   keys_(s, memory, {.y = keys});
 }
 
@@ -148,12 +148,13 @@ Tensor VisionEncoder::resample(Stream& s, Tensor x, Size grid) const {
   const Tensor keys = s.scratch(x.rows, output_width()), values = s.scratch(x.rows, output_width());
   remember(s, x, grid, keys, values);
   const nn::KvCache cache(s.scratch(), resampler_layout_, x.rows);
-  const std::vector<CacheRow> rows = cache.block_rows(0, x.rows);
+  const std::span<CacheRow> rows = cache.block_rows(s, 0, x.rows);
   s.run(op::Append{
       .k = keys, .v = values, .layout = cache.layout, .layer = 0, .rows = s.upload(rows).data()});
   const Tensor mixed = s.scratch(queries_.rows, queries_.columns);
-  s.run(op::Attend{mixed, queries_, cache.layout, 0,
-                   s.upload(std::vector(queries_.rows, rows[0])).data()});
+  const std::span<CacheRow> views = s.host<CacheRow>(queries_.rows);
+  std::ranges::fill(views, rows[0]);
+  s.run(op::Attend{mixed, queries_, cache.layout, 0, s.upload(views).data()});
   const Tensor attended = attention_out_(s, mixed);
   s.tap("vision.attended", attended);
   return projection_(s, nn::normalize(s, attended, output_norm_));

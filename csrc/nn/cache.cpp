@@ -4,23 +4,22 @@
 
 namespace omni::nn {
 
-std::vector<CacheRow> KvCache::causal_rows(int first, int count) const {
+std::span<CacheRow> KvCache::causal_rows(Stream& s, int first, int count) const {
   OMNI_REQUIRE(first + count <= capacity, kContextFull, first + count,
                " rows do not fit in a cache of ", capacity);
-  std::vector<CacheRow> rows;
-  for (int index = first; index < first + count; ++index) {
-    rows.push_back({data, capacity, index, index, index + 1});
-  }
+  const std::span<CacheRow> rows = s.host<CacheRow>(count);
+  for (int index = first; index < first + count; ++index)
+    rows[index - first] = {data, capacity, index, index, index + 1};
   return rows;
 }
 
-std::vector<CacheRow> KvCache::block_rows(int first, int count) const {
-  std::vector<CacheRow> rows = causal_rows(first, count);
+std::span<CacheRow> KvCache::block_rows(Stream& s, int first, int count) const {
+  const std::span<CacheRow> rows = causal_rows(s, first, count);
   for (CacheRow& row : rows) row.visible = first + count;
   return rows;
 }
 
-void KvCache::move(Stream& s, const std::vector<op::RowMove>& moves, const Rope& rope,
+void KvCache::move(Stream& s, std::span<const op::RowMove> moves, const Rope& rope,
                    int turn) const {
   if (moves.empty()) return;
   ScratchScope scope(s);
@@ -31,10 +30,11 @@ void KvCache::shift(Stream& s, int from, int to, int count, const Rope& rope) co
   if (from == to) return;
   OMNI_REQUIRE(to + count <= capacity, kContextFull, to + count, " rows do not fit in a cache of ",
                capacity);
-  std::vector<op::RowMove> moves;
+  ScratchScope scope(s);
+  const std::span<op::RowMove> moves = s.host<op::RowMove>(count);
   for (int i = 0; i < count; ++i) {
     const int row = to < from ? i : count - 1 - i;
-    moves.push_back({from + row, to + row});
+    moves[i] = {from + row, to + row};
   }
   move(s, moves, rope, rope.frequencies ? to - from : 0);
 }

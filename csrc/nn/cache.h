@@ -1,7 +1,7 @@
 // One sequence's keys and values, at a fixed address.
 #pragma once
 
-#include <vector>
+#include <span>
 
 #include "ops/backend.h"
 
@@ -18,12 +18,13 @@ struct KvCache {
 
   std::span<std::byte> bytes() const { return {data, static_cast<size_t>(layout.bytes(capacity))}; }
 
-  // The table for `count` new rows from `first`, each seeing itself and what is before it.
-  std::vector<CacheRow> causal_rows(int first, int count) const;
+  // The table for `count` new rows from `first`, each seeing itself and what is before it. It is
+  // in the stream's host scratch.
+  std::span<CacheRow> causal_rows(Stream& s, int first, int count) const;
   // The same, with each seeing all of them.
-  std::vector<CacheRow> block_rows(int first, int count) const;
+  std::span<CacheRow> block_rows(Stream& s, int first, int count) const;
 
-  void move(Stream& s, const std::vector<op::RowMove>& moves, const Rope& rope = {},
+  void move(Stream& s, std::span<const op::RowMove> moves, const Rope& rope = {},
             int turn = 0) const;
   // Moves `count` rows, which may overlap their destination. With RoPE the keys turn as far.
   void shift(Stream& s, int from, int to, int count, const Rope& rope = {}) const;

@@ -26,18 +26,18 @@ Tensor normalize(Stream& s, Tensor x, const Norm& norm, Activation after) {
   return y;
 }
 
-Tensor gather(Stream& s, Tensor table, const std::vector<int32_t>& indices) {
+Tensor gather(Stream& s, Tensor table, std::span<const int32_t> indices) {
   const Tensor y = s.scratch(indices.size(), table.columns);
   s.run(op::Gather{y, table, s.upload(indices).data()});
   return y;
 }
 
-void add_gathered(Stream& s, Tensor total, Tensor table, const std::vector<int32_t>& indices) {
+void add_gathered(Stream& s, Tensor total, Tensor table, std::span<const int32_t> indices) {
   s.run(op::Gather{total, table, s.upload(indices).data(), true});
 }
 
 Tensor zeros(Stream& s, int rows, int columns) {
-  return s.upload_rows(std::vector<float>(columns), columns).repeated(rows);
+  return s.upload_rows(s.host<float>(columns), columns).repeated(rows);
 }
 
 Tensor extend(Stream& s, Tensor tail, Tensor x) {

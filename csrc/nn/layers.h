@@ -24,8 +24,8 @@ struct Linear {
 };
 
 Tensor normalize(Stream& s, Tensor x, const Norm& norm, Activation after = {});
-Tensor gather(Stream& s, Tensor table, const std::vector<int32_t>& indices);
-void add_gathered(Stream& s, Tensor total, Tensor table, const std::vector<int32_t>& indices);
+Tensor gather(Stream& s, Tensor table, std::span<const int32_t> indices);
+void add_gathered(Stream& s, Tensor total, Tensor table, std::span<const int32_t> indices);
 inline void copy(Stream& s, Tensor to, Tensor from) { s.run(op::Combine{.y = to, .x = from}); }
 Tensor zeros(Stream& s, int rows, int columns);
 

@@ -124,12 +124,18 @@ Tensor Stream::upload_rows(std::span<const float> values, int columns) {
 }
 
 std::vector<float> Stream::download(Tensor x) {
+  std::vector<float> values;
+  download_onto(values, x);
+  return values;
+}
+
+void Stream::download_onto(std::vector<float>& values, Tensor x) {
   ScratchScope scope(*this);
   const Tensor dense = x.is_dense() ? x : scratch(x.rows, x.columns);
   if (!x.is_dense()) run(op::Combine{.y = dense, .x = x});
-  std::vector<float> values(x.size());
-  if (!values.empty()) read(values.data(), dense.data, values.size() * sizeof(float));
-  return values;
+  const size_t before = values.size();
+  values.resize(before + x.size());
+  if (x.size() > 0) read(&values[before], dense.data, x.size() * sizeof(float));
 }
 
 }  // namespace omni

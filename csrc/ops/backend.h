@@ -1,6 +1,7 @@
 // What a device implements: memory, weights in its own layout, and a stream that runs ops.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <span>
@@ -10,6 +11,7 @@
 
 #include "base/arena.h"
 #include "base/function_ref.h"
+#include "base/host.h"
 #include "ops/op.h"
 
 namespace omni {
@@ -68,6 +70,14 @@ class Stream {
   Arena& scratch() { return scratch_; }
   Tensor scratch(int rows, int columns) { return scratch_.tensor(rows, columns); }
 
+  // Zeroed scratch in the host's memory, for what a step works out before it uploads it.
+  template <typename T>
+  std::span<T> host(size_t count) {
+    const std::span<T> values = host_scratch_.array<T>(count);
+    std::ranges::fill(values, T{});
+    return values;
+  }
+
   // Checks the op's shapes, once for all backends, and issues it.
   void run(const Op& op);
   // Throws Interrupted if `should_stop` says so. `run` does this first.
@@ -93,11 +103,16 @@ class Stream {
     return device;
   }
   template <typename T>
+  std::span<T> upload(std::span<T> values) {
+    return upload(std::span<const T>(values));
+  }
+  template <typename T>
   std::span<T> upload(const std::vector<T>& values) {
     return upload(std::span<const T>(values));
   }
   Tensor upload_rows(std::span<const float> values, int columns);
   std::vector<float> download(Tensor x);
+  void download_onto(std::vector<float>& values, Tensor x);
 
   // Shows a network's intermediate result to `observer`, which may also overwrite it.
   void tap(std::string_view name, Tensor x) {
@@ -112,20 +127,26 @@ class Stream {
   virtual void issue(const Op& op) = 0;
 
  private:
+  friend class ScratchScope;
+
   Backend& backend_;
-  Arena scratch_;
+  Arena scratch_, host_scratch_{host_allocator()};
 };
 
 // Releases the scratch that was taken during its life.
 class ScratchScope {
  public:
-  explicit ScratchScope(Stream& stream) : arena_(stream.scratch()), mark_(arena_.mark()) {}
+  explicit ScratchScope(Stream& stream)
+      : stream_(stream), mark_(stream.scratch_.mark()), host_mark_(stream.host_scratch_.mark()) {}
   ScratchScope(const ScratchScope&) = delete;
-  ~ScratchScope() { arena_.rewind(mark_); }
+  ~ScratchScope() {
+    stream_.scratch_.rewind(mark_);
+    stream_.host_scratch_.rewind(host_mark_);
+  }
 
  private:
-  Arena& arena_;
-  Arena::Mark mark_;
+  Stream& stream_;
+  Arena::Mark mark_, host_mark_;
 };
 
 }  // namespace omni

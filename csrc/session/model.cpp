@@ -86,16 +86,19 @@ void Model::with_stream(Stage stage, FunctionRef<void(Stream&)> task, const Stop
 
 double Model::run(Work& work, const StopRequest& stop) const {
   static const StopRequest kNever;
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start = Clock::now();
+  work.prepare(networks_);
+  const Clock::duration preparing = Clock::now() - start;
   const cpu::profiler::Label label(kStageNames[static_cast<int>(work.stage)]);
-  std::chrono::steady_clock::time_point start;
   with_stream(
       work.stage,
       [&](Stream& s) {
-        start = std::chrono::steady_clock::now();
+        start = Clock::now();
         work.run(networks_, s);
       },
       work.interruptible ? stop : kNever, work.waits);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return std::chrono::duration<double>(Clock::now() - start + preparing).count();
 }
 
 std::shared_ptr<const Flow::Voice> Model::find_voice(const std::optional<VoicePrompt>& prompt,

@@ -30,7 +30,7 @@ void decode_together(const Decoder& decoder, Stream& s, std::span<SharedPass::Me
       const Decode& each = step(member);
       const int index = std::ssize(each.rows) - back;
       if (index < 0) continue;
-      table.push_back(each.cache.causal_rows(each.first + index, 1).front());
+      table.push_back(each.cache.causal_rows(s, each.first + index, 1).front());
       inputs.resize(inputs.size() + width);
       each.rows[index].embed(decoder, std::span(inputs).last(width));
       if (back <= wanted_back) wanted.push_back({member, back});

@@ -89,7 +89,7 @@ std::vector<float> vocode(const Model& model, const Tokens& tokens,
         const std::vector<float> mel = s.download(model.flow().utterance(
             s, prompt.value_or(VoicePrompt()), steps.value_or(kUtteranceSteps), tokens, seed));
         Vocoder::State state;
-        samples = model.networks().vocoder->window(s, state, mel, true, seed);
+        model.networks().vocoder->window(s, state, mel, true, seed, samples);
       },
       stop);
   return samples;

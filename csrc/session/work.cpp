@@ -2,22 +2,30 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "media/mel.h"
 
 namespace omni {
 
+void EncodeImage::prepare(const Networks& networks) {
+  const VisionEncoder& vision = *networks.vision;
+  views = cut_views(*picture, plan);
+  unfinished_.clear();
+  unfinished_.reserve(views.size() * vision.rows_per_view() * vision.output_width());
+}
+
 void EncodeImage::run(const Networks& networks, Stream& s) {
   const int patch = networks.vision->slice_rule().patch;
-  std::vector<float> all;
-  for (const Picture& view : cut_views(*picture, plan)) {
+  for (const Picture& view : std::exchange(views, {})) {
     ScratchScope scope(s);
-    const Tensor patches = s.upload_rows(flatten_patches(view, patch), 3 * patch * patch);
+    const std::span<float> values = s.host<float>(patch_values(view.size, patch));
+    flatten_patches(view, patch, values);
     const Size grid = {view.size.width / patch, view.size.height / patch};
-    const std::vector<float> encoded = s.download(networks.vision->encode(s, patches, grid));
-    all.insert(all.end(), encoded.begin(), encoded.end());
+    s.download_onto(unfinished_,
+                    networks.vision->encode(s, s.upload_rows(values, 3 * patch * patch), grid));
   }
-  rows = std::move(all);
+  rows = std::move(unfinished_);
 }
 
 void EncodePiece::run(const Networks& networks, Stream& s) {
@@ -25,9 +33,16 @@ void EncodePiece::run(const Networks& networks, Stream& s) {
       s.download(networks.audio->encode_piece(s, offline_mel(samples), padded_frames, chunk_mask));
 }
 
+void EncodeChunk::prepare(const Networks& networks) {
+  unfinished_.clear();
+  unfinished_.reserve(count / AudioEncoder::kPooledRows * networks.audio->output_width());
+}
+
 void EncodeChunk::run(const Networks& networks, Stream& s) {
-  rows = s.download(
-      networks.audio->encode_chunk(s, s.upload_rows(mel, kMelBins), skip, count, cache, position));
+  const Tensor features = s.upload_rows(mel, kMelBins);
+  s.download_onto(unfinished_,
+                  networks.audio->encode_chunk(s, features, skip, count, cache, position));
+  rows = std::move(unfinished_);
 }
 
 void Row::embed(const Decoder& decoder, std::span<float> values) const {
@@ -42,26 +57,30 @@ void Decode::check_logits() const {
                "convert the model again");
 }
 
+void Decode::prepare(const Networks& networks) {
+  if (logits) logits->reserve(networks.decoder->vocabulary_size());
+  if (hidden_rows > 0)
+    hidden->reserve(hidden->size() + hidden_rows * networks.decoder->stack.width());
+}
+
 void Decode::run(const Networks& networks, Stream& s) {
   const Decoder& decoder = *networks.decoder;
   const size_t width = decoder.stack.width();
-  std::vector<float> inputs(rows.size() * width);
+  const std::span<float> inputs = s.host<float>(rows.size() * width);
   for (size_t i = 0; i < rows.size(); ++i) rows[i].embed(decoder, {&inputs[i * width], width});
   const Tensor x = s.upload_rows(inputs, width);
   s.tap("decoder.input", x);
   const Tensor states =
-      decoder.stack.forward(s, x, s.upload(cache.causal_rows(first, x.rows)).data(),
+      decoder.stack.forward(s, x, s.upload(cache.causal_rows(s, first, x.rows)).data(),
                             std::max(hidden_rows, logits ? 1 : 0));
   if (logits) {
     const Tensor last = decoder.logits(s, states.last_rows(1));
     s.tap("decoder.logits", last);
-    *logits = s.download(last);
+    logits->clear();
+    s.download_onto(*logits, last);
     check_logits();
   }
-  if (hidden_rows > 0) {
-    const std::vector<float> values = s.download(states);
-    hidden->insert(hidden->end(), values.begin(), values.end());
-  }
+  if (hidden_rows > 0) s.download_onto(*hidden, states);
 }
 
 void FeedSpeech::run(const Networks& networks, Stream& s) {
@@ -73,7 +92,7 @@ void FeedSpeech::run(const Networks& networks, Stream& s) {
 
 void MakeMel::run(const Networks& networks, Stream& s) {
   if (first) state.assign(s, voice.start);
-  mel = s.download(networks.flow->window(s, voice, state, tokens, final, seed));
+  s.download_onto(mel, networks.flow->window(s, voice, state, tokens, final, seed));
 }
 
 }  // namespace omni

@@ -22,6 +22,9 @@ struct Networks {
 struct Work {
   explicit Work(Stage stage) : stage(stage) {}
   virtual ~Work() = default;
+  // Runs before the item takes its lane. It does the host's part and makes room for the results, so
+  // that `run` needs no heap.
+  virtual void prepare(const Networks&) {}
   virtual void run(const Networks& networks, Stream& s) = 0;
 
   Stage stage;
@@ -33,6 +36,9 @@ struct Work {
 struct Encoding : Work {
   using Work::Work;
   std::optional<std::vector<float>> rows;
+
+ protected:
+  std::vector<float> unfinished_;
 };
 
 struct GivenRows : Encoding {
@@ -43,10 +49,12 @@ struct GivenRows : Encoding {
 struct EncodeImage : Encoding {
   EncodeImage(std::shared_ptr<const Picture> picture, const SlicePlan& plan)
       : Encoding(Stage::kVision), picture(std::move(picture)), plan(plan) {}
+  void prepare(const Networks& networks) override;
   void run(const Networks& networks, Stream& s) override;
 
   std::shared_ptr<const Picture> picture;
   SlicePlan plan;
+  std::vector<Picture> views;
 };
 
 struct EncodePiece : Encoding {
@@ -60,6 +68,7 @@ struct EncodePiece : Encoding {
 
 struct EncodeChunk : Encoding {
   EncodeChunk() : Encoding(Stage::kAudio) {}
+  void prepare(const Networks& networks) override;
   void run(const Networks& networks, Stream& s) override;
 
   std::vector<float> mel;
@@ -84,6 +93,7 @@ struct Decode : Work {
         cache(cache),
         first(first),
         rows(rows) {}
+  void prepare(const Networks& networks) override;
   void run(const Networks& networks, Stream& s) override;
   void check_logits() const;
 
@@ -144,9 +154,11 @@ struct StartSpeech : Work {
 struct DrawSpeech : Work {
   DrawSpeech(SpeechDecoder::State& state, int count)
       : Work(Stage::kTts), state(state), count(count) {}
+  void prepare(const Networks&) override { tokens.reserve(count); }
   void run(const Networks& networks, Stream& s) override {
     if (!started) networks.tts->start(s, state, count);
-    tokens = networks.tts->collect(s, state);
+    const std::span<const Token> drawn = networks.tts->collect(s, state);
+    tokens.assign(drawn.begin(), drawn.end());
   }
 
   SpeechDecoder::State& state;
@@ -158,6 +170,9 @@ struct DrawSpeech : Work {
 struct MakeMel : Work {
   MakeMel(const Flow::Voice& voice, Flow::State& state)
       : Work(Stage::kFlow), voice(voice), state(state) {}
+  void prepare(const Networks& networks) override {
+    mel.reserve(2 * tokens.size() * networks.flow->mel_bins());
+  }
   void run(const Networks& networks, Stream& s) override;
 
   const Flow::Voice& voice;
@@ -171,8 +186,11 @@ struct MakeMel : Work {
 struct MakeWave : Work {
   MakeWave(const MakeMel& window, Vocoder::State& state)
       : Work(Stage::kVocoder), window(window), state(state) {}
+  void prepare(const Networks&) override {
+    samples.reserve((2 * window.tokens.size() + Vocoder::kOverlapFrames) * op::kFrameSamples);
+  }
   void run(const Networks& networks, Stream& s) override {
-    samples = networks.vocoder->window(s, state, window.mel, window.final, window.seed);
+    networks.vocoder->window(s, state, window.mel, window.final, window.seed, samples);
   }
 
   const MakeMel& window;
