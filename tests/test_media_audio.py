@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import resource
 import wave
 
 import av
@@ -232,18 +233,18 @@ def test_write_wav_rounds_and_clamps(tmp_path):
     assert (Audio(path).duration, os.listdir(tmp_path)) == (0, [path.name])
 
 
-def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def full_disk(partial, _):
-        partial.touch()
-        raise OSError(28, "No space left on device")
-
+def test_a_failed_write_keeps_the_old_file(tmp_path):
     path = tmp_path / "reply.wav"
     path.write_bytes(b"old")
     with pytest.raises(MediaError, match="NaN"):
         write_wav(path, [np.nan])
     with pytest.raises(MediaError, match="No such file"):
         write_wav(tmp_path / "missing/reply.wav", CLEAN)
-    monkeypatch.setattr(type(path), "write_bytes", full_disk)
-    with pytest.raises(MediaError, match=r"reply\.wav.*No space"):
-        write_wav(path, CLEAN)
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))
+    try:
+        with pytest.raises(MediaError, match=r"reply\.wav.*too large"):
+            write_wav(path, CLEAN)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert (path.read_bytes(), os.listdir(tmp_path)) == (b"old", ["reply.wav"])

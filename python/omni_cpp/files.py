@@ -13,17 +13,25 @@ from omni_cpp.errors import Error
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """It raises OSError."""
     target = Path(os.path.realpath(path))
-    if os.path.exists(target) and not target.is_file():
-        raise Error(f"{path}: it is not a regular file; try another path")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("wb") as file:
             yield file
         partial.replace(target)
-    except OSError as error:
-        raise Error(f"{path}: cannot write it ({error.strerror}); try another path") from None
     finally:
         if os.path.exists(partial):
             partial.unlink()
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise Error(f"{path}: it is not a regular file; try another path")
+    try:
+        with atomic(path) as file:
+            yield file
+    except OSError as error:
+        raise Error(f"{path}: cannot write it ({error.strerror}); try another path") from None

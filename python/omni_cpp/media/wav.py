@@ -2,7 +2,6 @@
 
 import io
 import os
-import secrets
 import wave
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from omni_cpp.errors import MediaError
+from omni_cpp.files import atomic
 from omni_cpp.media import limits
 from omni_cpp.media.pcm import to_mono, to_sixteen_bits
 from omni_cpp.media.source import printable, reporting
@@ -31,7 +31,8 @@ def write_wav(path: str | os.PathLike[str], samples: ArrayLike, rate: int = 24_0
         if os.path.exists(path) and not os.path.isfile(path):  # a pipe or device is not replaced
             Path(path).write_bytes(data)
         else:
-            _replace(Path(os.path.realpath(path)), data)
+            with atomic(path) as file:
+                file.write(data)
     except OSError as error:
         raise MediaError(f"{name}: cannot write it ({error.strerror}); try another path") from None
 
@@ -42,12 +43,3 @@ def wav_bytes(levels: NDArray[np.int16], rate: int) -> bytes:
         writer.setparams((1, 2, rate, 0, "NONE", ""))
         writer.writeframes(levels.tobytes())
     return file.getvalue()
-
-
-def _replace(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
