@@ -49,7 +49,9 @@ def deployed(model, *flags):
 def server(tiny_folder, tmp_path_factory):
     config = tmp_path_factory.mktemp("ray") / "config.yaml"
     config.write_text(CONFIG)
-    with deployed(tiny_folder, "--ray-config", config, "--language-only") as started:
+    with deployed(
+        tiny_folder, "--ray-config", config, "--language-only", "--encoder-seconds", 8
+    ) as started:
         assert started.url
         yield started
         processes = psutil.Process(started.process.pid).children(recursive=True)
@@ -99,6 +101,18 @@ def test_it_gives_what_one_process_gives(server, tiny):
     assert server.request("GET", "/").status_code == 200
     with pytest.raises(openai.AuthenticationError):
         server.openai("wrong").models.list()
+
+
+def test_a_stalled_encoder_loses_no_request(server, tiny):
+    names = [f"frame{index}.png" for index in range(4)]
+    stalled, _ = replicas(server, "encoder")
+    stalled.suspend()
+    try:
+        with ThreadPoolExecutor() as pool:
+            answers = list(pool.map(lambda name: ask(server, name), names))
+    finally:
+        stalled.resume()
+    assert answers == [alone(tiny, name) for name in names]
 
 
 def test_an_encoder_dies_in_the_middle_of_a_request(server, tiny):

@@ -179,6 +179,13 @@ def test_streaming_drops_whole_turns(tiny):
         assert rows(session) == before
 
 
+def test_a_basic_window_fits_itself_to_a_small_context(tiny):
+    with tiny.session("streaming", window=omni.Window("basic"), context=400) as session:
+        for _ in range(20):
+            unit(session, "1" * 30, say="12<|im_end|>", model=tiny)
+        assert 100 < session.context_length < 400
+
+
 def test_streaming_faults_of_the_reference(tiny):
     window = omni.Window("basic", high=120, low=80)
     with tiny.session("streaming", system="Hi", window=window, speak=True) as session:

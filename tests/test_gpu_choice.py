@@ -77,6 +77,7 @@ def test_auto_takes_a_usable_card_and_says_so(chat):
     status, said = chat("auto")
     assert status == 0
     assert "running on cuda:0 (emulated GPU)" in said
+    assert "graphs" not in said
     assert chat("cuda:1", "cards=2")[0] == 0
 
 
@@ -99,7 +100,9 @@ def test_an_unusable_card_is_never_passed_over_in_silence(chat, card, cause):
 
 
 def test_a_card_without_room_for_graphs_launches_singly(chat):
-    assert chat("cuda", "graphs=0")[0] == 0, "the self-check replays a step, and checks its result"
+    status, said = chat("cuda", "graphs=0")
+    assert status == 0, "the self-check replays a step, and checks its result"
+    assert "replays no CUDA graphs" in said
 
 
 def test_a_card_that_is_not_there(chat):

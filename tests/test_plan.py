@@ -73,6 +73,11 @@ def test_chat(model_of, tiny_folder, seed):
     assert sum(span.tokens for span in plan.timeline) == plan.media_tokens
 
 
+def test_a_prompt_of_three_bytes_is_text():
+    plans = [omni.plan(size=(640, 480), prompt=prompt) for prompt in ("Why", "What")]
+    assert plans[0] == plans[1]
+
+
 def test_a_long_video_is_thinned_out_as_in_chat(tiny, tiny_folder):
     sound = ("aac", 16000, [(0, tone(70.4))])
     video = omni.Video(record("mp4", pictures=("libx264", 5, range(352)), sound=sound))
@@ -111,7 +116,9 @@ def test_duplex_and_its_window(model_of, tiny_folder, seed):
 def test_the_built_in_sizes_are_those_of_the_full_model(hollow_folder):
     read, usual = outline.read_outline(hollow_folder, None), outline.Outline()
     voice = {"voice_tokens": usual.voice_tokens, "clip_samples": usual.clip_samples}
-    assert replace(read, tokenizer=None, **voice) == usual
+    assert replace(read, tokenizer=None, weights=usual.weights, **voice) == usual
+    # Each instruction set pads its panels a little differently.
+    assert read.weights == pytest.approx(usual.weights, rel=0.01)
 
 
 @pytest.mark.parametrize("mode", ["chat", "duplex"])
@@ -136,6 +143,8 @@ def test_a_sessions_memory(model_of, tiny_folder, precision):
         memory = omni.plan(duration=1, model=tiny_folder, context=777, **options).memory
         held = runtime.session_bytes(native, 777, mode == "duplex", speak)
         assert memory.cache + memory.state == held
+        loaded = omni.Model.load(tiny_folder, device="cpu", precision=precision, speech=speak)
+        assert memory.weights == loaded._native.weight_bytes
 
 
 def write_video(path, size, frames, rate):

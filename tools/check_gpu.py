@@ -24,6 +24,8 @@ WORK = ROOT / "build/gpu"
 SITE, BROUGHT, BUILD = WORK / "site", WORK / "brought", WORK / "cmake"
 STEPS = ("install", "kernels", "instructions", "ops", "goldens", "sanitizer", "bench")
 STEP_SECONDS = 570
+# Where the build also looks for nvcc.
+TOOLKITS = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
 REPORTED_LINES = 120
 # Each is a process, since the emulator takes one core.
 TEST_GROUPS = (
@@ -213,6 +215,8 @@ def main() -> int:
     parser.add_argument("--step-seconds", type=int, default=STEP_SECONDS, help="each step's limit")
     options = parser.parse_args()
 
+    toolkits = [f"{each}/bin" for each in TOOLKITS if each]
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), *toolkits])
     checker, failed = Checker(options), []
     parts = [f"# omni-cpp on {options.device}\n", describe_machine()]
     options.report.parent.mkdir(parents=True, exist_ok=True)

@@ -10,9 +10,10 @@ namespace {
 
 using namespace py::literals;
 
-// A picture's width, height and own limit on slices; a sound's samples; or text.
+// Text; a picture's width, height and own limit on slices; or a sound's samples. Text comes first,
+// since three bytes would also pass for a picture.
 using PictureSize = std::tuple<int, int, std::optional<int>>;
-using SizedPart = std::variant<PictureSize, size_t, std::string>;
+using SizedPart = std::variant<std::string, PictureSize, size_t>;
 
 std::vector<Part> to_parts(const std::vector<SizedPart>& sized) {
   std::vector<Part> parts;
@@ -82,7 +83,7 @@ class Layout {
   SessionOptions options_;
 };
 
-// In values, of which a stand-in's caches hold one in every two bytes.
+// In values, of a model in `fast`, whose caches hold one in every two bytes.
 py::dict cache_sizes(const Model& model) {
   const AudioEncoder& audio = model.audio();
   const auto flow_token = [&](int steps) {
@@ -118,13 +119,14 @@ void bind_planning(py::module_ module) {
       .def("call_head", &Layout::call_head)
       .def("unit", &Layout::unit);
 
-  module.def("rehearse", [](const std::string& folder, const std::string& decoder) {
-    const WithoutGil others_run;
-    return std::make_shared<Model>(Device::stand_in("cuda", Precision::kFast),
-                                   ModelOptions{folder, decoder});
-  });
+  module.def("rehearse",
+             [](const std::string& folder, const std::string& decoder, bool exact, bool speech) {
+               const WithoutGil others_run;
+               return std::make_shared<Model>(
+                   Device::stand_in("cpu", exact ? Precision::kExact : Precision::kFast),
+                   ModelOptions{.folder = folder, .decoder = decoder, .speech = speech});
+             });
   module.def("cache_sizes", &cache_sizes);
-  module.def("resident_bytes", &resident_bytes);
   module.def("cached_voice", [](const GgufFile& cache) {
     return std::pair(Flow::cached_tokens(cache), Flow::cached_steps(cache));
   });

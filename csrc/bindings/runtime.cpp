@@ -151,6 +151,11 @@ void bind_model(py::module_& module) {
       .def_property_readonly("device",
                              [](const Model& self) { return self.device().description(); })
       .def_property_readonly("notice", &Model::notice)
+      .def_property_readonly(
+          "chat_context",
+          [](const Model& self) { return self.short_context().value_or(kLongContext); })
+      .def_property_readonly("weight_bytes",
+                             [](const Model& self) { return self.weight_bytes(Stage::kDecode); })
       .def_property_readonly("has_audio",
                              [](const Model& self) { return bool(self.networks().audio); })
       .def_property_readonly("has_prompt_cache", &Model::has_prompt_cache)

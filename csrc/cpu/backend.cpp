@@ -90,9 +90,7 @@ class CpuBackend final : public Backend {
                      pool_.size() > 1 ? " threads)" : " thread)");
   }
   size_t free_bytes() const override { return available_memory(); }
-  DType cache_dtype() const override {
-    return precision_ == Precision::kExact ? DType::kF32 : DType::kF16;
-  }
+  DType cache_dtype() const override { return cpu::cache_dtype(precision_); }
   Buffer allocate(size_t bytes) override { return allocate_pages(bytes); }
 
   Matrix pack(const MatrixSource& source, Arena& arena) override {

@@ -15,5 +15,7 @@ struct Options {
 };
 
 std::unique_ptr<Backend> make_backend(const Options& options);
+// It runs nothing, and only counts the memory that the other would take.
+std::unique_ptr<Backend> make_stand_in(Precision precision);
 
 }  // namespace omni::cpu

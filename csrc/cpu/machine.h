@@ -24,6 +24,8 @@ struct PackedPart {
   int panels;
   size_t panel_bytes;
   std::byte* data;
+
+  size_t bytes() const { return panels * panel_bytes; }
 };
 using PackedParts = std::vector<PackedPart>;
 
@@ -34,6 +36,12 @@ inline int divide_up(int64_t count, int step) {
 // The fewest rows of this length that are worth handing to another thread.
 inline int row_grain(int columns) { return divide_up(8192, columns + 1); }
 
+inline DType cache_dtype(Precision precision) {
+  return precision == Precision::kExact ? DType::kF32 : DType::kF16;
+}
+
+// Of a source whose parts have one type. It has no `data` yet.
+PackedPart plan_part(const Kernels& kernels, Precision precision, const MatrixSource& source);
 Matrix pack(const Machine& machine, const MatrixSource& source, Arena& arena);
 void linear(const Machine& machine, const op::Linear& op, Arena& scratch);
 void append(const Machine& machine, const op::Append& op);

@@ -84,36 +84,6 @@ void round_to_bytes(std::span<const float> given, Block& block) {
 
 int span_words(int inputs) { return divide_up(inputs, kSpanValues) * kSpanWeightWords; }
 
-PackedPart plan_part(const Machine& machine, const MatrixSource& source) {
-  const DType stored = source.parts[0].dtype;
-  const int outputs = source.outputs();
-  const bool fast = machine.precision == Precision::kFast;
-  PackedPart part = {.outputs = outputs};
-  part.quantized = is_quantized(stored) || (fast && source.tolerance == Tolerance::kEightBits);
-  if (part.quantized) {
-    part.dtype = is_quantized(stored) ? stored : DType::kQ8_0;
-    const int groups = source.taps * divide_up(source.inputs, kGroupValues);
-    const int headers = is_k_quant(part.dtype) ? groups / 8 : 0;
-    const size_t width = machine.kernels.block_width;
-    part.panel_bytes = width * (groups * group_bytes(part.dtype) + headers * kSuperHeaderBytes);
-    part.panels = divide_up(outputs, width);
-    return part;
-  }
-  const bool narrow = fast && source.tolerance != Tolerance::kFloat;
-  const bool coarse = fast && source.tolerance == Tolerance::kCoarseEightBits && source.taps == 1;
-  part.format = coarse                                ? Dense::kSpans
-                : narrow && machine.kernels.has_pairs ? Dense::kPairs
-                : narrow || stored == DType::kF16     ? Dense::kHalf
-                                                      : Dense::kFloat;
-  const size_t tap_bytes = coarse                         ? 4 * span_words(source.inputs)
-                           : part.format == Dense::kPairs ? 4 * divide_up(source.inputs, 2)
-                           : part.format == Dense::kHalf  ? 2 * source.inputs
-                                                          : 4 * source.inputs;
-  part.panel_bytes = tap_bytes * source.taps * machine.kernels.dense_width;
-  part.panels = divide_up(outputs, machine.kernels.dense_width);
-  return part;
-}
-
 void fill_part(const Machine& machine, const MatrixSource& source, const PackedPart& part) {
   const DTypeTraits& stored = traits(source.parts[0].dtype);
   const int width = part.quantized ? machine.kernels.block_width : machine.kernels.dense_width;
@@ -156,11 +126,41 @@ void fill_part(const Machine& machine, const MatrixSource& source, const PackedP
 
 }  // namespace
 
+PackedPart plan_part(const Kernels& kernels, Precision precision, const MatrixSource& source) {
+  const DType stored = source.parts[0].dtype;
+  const int outputs = source.outputs();
+  const bool fast = precision == Precision::kFast;
+  PackedPart part = {.outputs = outputs};
+  part.quantized = is_quantized(stored) || (fast && source.tolerance == Tolerance::kEightBits);
+  if (part.quantized) {
+    part.dtype = is_quantized(stored) ? stored : DType::kQ8_0;
+    const int groups = source.taps * divide_up(source.inputs, kGroupValues);
+    const int headers = is_k_quant(part.dtype) ? groups / 8 : 0;
+    const size_t width = kernels.block_width;
+    part.panel_bytes = width * (groups * group_bytes(part.dtype) + headers * kSuperHeaderBytes);
+    part.panels = divide_up(outputs, width);
+    return part;
+  }
+  const bool narrow = fast && source.tolerance != Tolerance::kFloat;
+  const bool coarse = fast && source.tolerance == Tolerance::kCoarseEightBits && source.taps == 1;
+  part.format = coarse                            ? Dense::kSpans
+                : narrow && kernels.has_pairs     ? Dense::kPairs
+                : narrow || stored == DType::kF16 ? Dense::kHalf
+                                                  : Dense::kFloat;
+  const size_t tap_bytes = coarse                         ? 4 * span_words(source.inputs)
+                           : part.format == Dense::kPairs ? 4 * divide_up(source.inputs, 2)
+                           : part.format == Dense::kHalf  ? 2 * source.inputs
+                                                          : 4 * source.inputs;
+  part.panel_bytes = tap_bytes * source.taps * kernels.dense_width;
+  part.panels = divide_up(outputs, kernels.dense_width);
+  return part;
+}
+
 Matrix pack(const Machine& machine, const MatrixSource& source, Arena& arena) {
   auto parts = std::make_shared<PackedParts>();
   for (const MatrixSource& run : source.split_by_type()) {
-    PackedPart part = plan_part(machine, run);
-    part.data = arena.bytes(part.panels * part.panel_bytes);
+    PackedPart part = plan_part(machine.kernels, machine.precision, run);
+    part.data = arena.bytes(part.bytes());
     fill_part(machine, run, part);
     parts->push_back(part);
   }

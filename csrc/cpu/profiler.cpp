@@ -24,7 +24,7 @@ void describe(const Machine& machine, const op::Linear& op, Record& record) {
   record.shape = join_text(op.y.rows, "x", depth, "x", op.y.columns);
   record.operations = 2.0 * op.y.size() * depth;
   for (const PackedPart& part : *static_cast<const PackedParts*>(op.weight->packed.get())) {
-    if (op.y.rows > 0) record.bytes += 1.0 * part.panels * part.panel_bytes;
+    if (op.y.rows > 0) record.bytes += part.bytes();
     if (machine.precision == Precision::kExact) continue;
     record.bits = part.quantized || part.format == Dense::kSpans ? 8
                   : part.format == Dense::kPairs                 ? 16

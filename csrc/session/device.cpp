@@ -62,7 +62,8 @@ Device::Device(std::string_view name, Precision precision, int threads)
   if (is_automatic_ && cuda::has_driver()) {
     try {
       open_gpu(name);
-      notice_ = "running on " + gpu_->description();
+      notice_ =
+          join_text("running on ", gpu_->description(), notice_.empty() ? "" : ", but ", notice_);
     } catch (const Error& error) {
       notice_ = join_text("running on the CPU, since ", error.what());
     }
@@ -91,35 +92,36 @@ void Device::open_gpu(std::string_view name) {
   options.precision = precision_;
   options.threads = threads_;
   auto gpu = std::make_shared<cuda::Gpu>(options);
-  cuda::check_once(*gpu);
+  if (!cuda::check_once(*gpu))
+    notice_ =
+        "the card replays no CUDA graphs, so steps are slower; they need a driver for CUDA 12.4";
   gpu_ = std::move(gpu);
 }
 
-// What stays on the CPU goes to a second stand-in, whose count nobody reads.
 void Device::become_stand_in(int multiprocessors) {
   const cuda::CardInfo card = {.name = "a stand-in", .multiprocessors = multiprocessors};
-  gpu_ = std::make_shared<cuda::Gpu>(card, precision_);
-  cpu_ = std::make_shared<cuda::Gpu>(card, precision_);
+  if (multiprocessors > 0) gpu_ = std::make_shared<cuda::Gpu>(card, precision_);
+  cpu_ = cpu::make_stand_in(precision_);
+  is_stand_in_ = true;
 }
 
 std::shared_ptr<Device> Device::stand_in(std::string_view name, Precision precision) {
   auto device = std::make_shared<Device>(Device(precision));
-  parse_gpu(device->place_parts(name));
-  device->become_stand_in(kUsualMultiprocessors);
+  name = device->place_parts(name);
+  if (name != "cpu") parse_gpu(name);
+  device->become_stand_in(name == "cpu" ? 0 : kUsualMultiprocessors);
   return device;
 }
 
 std::shared_ptr<Device> Device::stand_in() const {
   auto device = std::make_shared<Device>(*this);
-  device->become_stand_in(gpu_->multiprocessors);
+  device->become_stand_in(gpu_ ? gpu_->multiprocessors : 0);
   return device;
 }
 
 std::shared_ptr<Device> Device::second_choice() const {
   return is_automatic_ ? open_device("cpu", precision_, threads_) : nullptr;
 }
-
-bool Device::is_stand_in() const { return gpu_ && gpu_->card().is_stand_in(); }
 
 Backend& Device::backend(Stage stage) const { return is_on_gpu(stage) ? *gpu_ : *cpu_; }
 

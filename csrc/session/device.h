@@ -16,7 +16,7 @@ class Device {
   // the CPU, as in "cuda,vision=cpu". With 0 threads, the CPU takes all that it may.
   Device(std::string_view name, Precision precision, int threads);
 
-  // These run nothing and need no driver, but count the card's memory that calls would take.
+  // These run nothing and need no driver, but count the memory that calls would take.
   static std::shared_ptr<Device> stand_in(std::string_view name, Precision precision);
   std::shared_ptr<Device> stand_in() const;
 
@@ -27,12 +27,13 @@ class Device {
   bool is_on_gpu(Stage stage) const { return gpu_ && !on_cpu_[static_cast<int>(stage)]; }
   // Null unless some stage is on one.
   const cuda::Gpu* gpu() const { return gpu_.get(); }
-  bool is_stand_in() const;
+  bool is_stand_in() const { return is_stand_in_; }
+  bool is_automatic() const { return is_automatic_; }
   Precision precision() const { return precision_; }
 
   // Such as "cuda:0 (NVIDIA H100), with vision on cpu (avx2, 4 threads)".
   std::string description() const;
-  // What "auto" chose and why, for the user. Empty where the machine has no NVIDIA driver.
+  // What "auto" chose and why, and whether a card lacks graphs. Empty without an NVIDIA driver.
   const std::string& notice() const { return notice_; }
 
  private:
@@ -41,11 +42,12 @@ class Device {
   // Returns the name before the placements.
   std::string_view place_parts(std::string_view name);
   void open_gpu(std::string_view name);
+  // With no multiprocessors, it has no card.
   void become_stand_in(int multiprocessors);
 
   Precision precision_;
   int threads_ = 0;
-  bool is_automatic_ = false;
+  bool is_automatic_ = false, is_stand_in_ = false;
   std::shared_ptr<cuda::Gpu> gpu_;
   std::shared_ptr<Backend> cpu_;
   std::array<bool, kStageNames.size()> on_cpu_ = {};

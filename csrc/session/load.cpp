@@ -9,6 +9,20 @@
 namespace omni {
 namespace {
 
+// About the most that its weights take, without tensors that stay in the file or are never read.
+size_t resident_bytes(const GgufFile& file, bool halves) {
+  size_t total = 0;
+  for (const auto& [name, tensor] : file.tensors()) {
+    if (name == "token_embd.weight" || name == "emb_text.weight" ||
+        name == "resampler.pos_embed_k" || name.starts_with("projector_spk.") ||
+        name.starts_with("prompt_cache.")) {
+      continue;
+    }
+    total += tensor.bytes.size() / (halves && tensor.dtype == DType::kF32 ? 2 : 1);
+  }
+  return total;
+}
+
 // Saved sessions hold this, so it must never change.
 uint64_t fingerprint_of(const GgufFile& file) {
   uint64_t state = 0;
@@ -46,19 +60,6 @@ void check_sizes(const GgufFile* file, int size, const GgufFile* other, int othe
 }
 
 }  // namespace
-
-size_t resident_bytes(const GgufFile& file, bool halves) {
-  size_t total = 0;
-  for (const auto& [name, tensor] : file.tensors()) {
-    if (name == "token_embd.weight" || name == "emb_text.weight" ||
-        name == "resampler.pos_embed_k" || name.starts_with("projector_spk.") ||
-        name.starts_with("prompt_cache.")) {
-      continue;
-    }
-    total += tensor.bytes.size() / (halves && tensor.dtype == DType::kF32 ? 2 : 1);
-  }
-  return total;
-}
 
 void Model::read_vocabulary(const GgufFile& file) {
   tokenizer_.emplace(read_tokenizer(file));
@@ -150,7 +151,10 @@ Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const 
     bytes += resident_bytes(*file, device_->precision() == Precision::kFast);
     on_cpu = stage;
   }
-  if (on_cpu) {
+  if (on_cpu && bytes > backend(*on_cpu).free_bytes()) {
+    // Packing may shrink weights to about half, which a rehearsal shows.
+    if (bytes / 2 < backend(*on_cpu).free_bytes())
+      bytes = Model(device_->stand_in(), options, stop).weight_bytes(*on_cpu);
     require_memory(*on_cpu, bytes, "the model",
                    "use a smaller quantization, or leave out vision, audio or speech");
   }

@@ -101,14 +101,18 @@ std::string cures(const Device& device, const ModelOptions& options, bool for_se
   if (device.precision() == Precision::kExact) list += ", use precision=\"fast\"";
   if (for_session && !options.eight_bit_cache) list += ", use cache=\"8-bit\"";
   list += for_session ? ", ask for a smaller context" : ", use a smaller quantization";
-  return list + ", leave out vision, audio or speech, or keep a part on the CPU, as in " +
-         "device=\"cuda,vision=cpu\"; device=\"cpu\" needs none of the card";
+  list +=
+      ", leave out vision, audio or speech, or keep a part on the CPU, as in "
+      "device=\"cuda,vision=cpu\"";
+  const bool turns_to_cpu = device.is_automatic() && !for_session;
+  return turns_to_cpu ? list : list + "; device=\"cpu\" needs none of the card";
 }
 
 }  // namespace
 
 MemoryPlan plan_memory(const Device& device, const ModelOptions& options, size_t room, int context,
                        const StopRequest& stop) {
+  OMNI_REQUIRE(device.gpu(), kDevice, "the device is not a GPU; use cuda or cuda:N");
   MemoryPlan plan = rehearse(device, options, context, stop);
   ModelOptions tried = options;
   for (const Compaction more : {Compaction::kTowers, Compaction::kTowersAndFlow}) {

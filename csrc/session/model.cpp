@@ -60,7 +60,8 @@ void Model::require_memory(Stage stage, size_t bytes, std::string_view purpose,
                            std::string_view cure) const {
   const bool holds_voices = &backend(stage) == &backend(Stage::kFlow);
   size_t free = backend(stage).free_bytes();
-  while (bytes > free && holds_voices && drop_idle_voice()) free = backend(stage).free_bytes();
+  while (bytes > free && holds_voices && drop_idle_voice(bytes - free))
+    free = backend(stage).free_bytes();
   OMNI_REQUIRE(bytes <= free, kDevice, purpose, " needs ", format_bytes(bytes), " of memory, but ",
                format_bytes(free), " is free on ", backend(stage).description(), "; ", cure);
 }
@@ -112,14 +113,18 @@ std::shared_ptr<const Flow::Voice> Model::find_voice(const std::optional<VoicePr
   return found->voice;
 }
 
-bool Model::drop_idle_voice() const {
+bool Model::drop_idle_voice(size_t lacking) const {
   const std::lock_guard lock(voices_mutex_);
-  for (auto kept = voices_.end(); kept != voices_.begin();) {
-    if ((--kept)->voice.use_count() > 1) continue;
-    voices_.erase(kept);
-    return true;
+  size_t idle_bytes = 0;
+  auto oldest = voices_.end();
+  for (auto kept = voices_.begin(); kept != voices_.end(); ++kept) {
+    if (kept->voice.use_count() > 1) continue;
+    idle_bytes += kept->voice->arena.reserved_bytes();
+    oldest = kept;
   }
-  return false;
+  if (idle_bytes < lacking) return false;
+  voices_.erase(oldest);
+  return true;
 }
 
 std::shared_ptr<const Flow::Voice> Model::prepare(const std::optional<VoicePrompt>& prompt,

@@ -27,9 +27,6 @@ struct ModelOptions {
 
 using StopRequest = std::function<bool()>;
 
-// What a file's weights will take on a CPU, without tensors that stay in it or are never read.
-size_t resident_bytes(const GgufFile& file, bool halves);
-
 class Model {
  public:
   Model(std::shared_ptr<Device> device, const ModelOptions& options, const StopRequest& stop = {});
@@ -105,7 +102,8 @@ class Model {
   Compaction settle_on_device(const ModelOptions& options, const StopRequest& stop);
   std::shared_ptr<const Flow::Voice> find_voice(const std::optional<VoicePrompt>& prompt,
                                                 int steps) const;
-  bool drop_idle_voice() const;
+  // Unless all of them together would not make up for what is `lacking`.
+  bool drop_idle_voice(size_t lacking) const;
   void read_vocabulary(const GgufFile& file);
   void require_part(const void* part, const char* name) const;
 

@@ -37,7 +37,8 @@ void check(const ReplyOptions& options, Mode mode, const Decoder& decoder) {
 
 // The choice goes into the options, so that a saved session keeps it on any device.
 SessionOptions within_memory(const Model& model, SessionOptions options) {
-  if (!options.context && !options.fit_context) options.context = model.short_context();
+  if (!options.context && !options.fit_context && !options.window.high)
+    options.context = model.short_context();
   return options;
 }
 

@@ -15,6 +15,12 @@ constexpr int kDefaultMaxTokens = 256;
 constexpr int kChunkTokens = 10;
 constexpr int kHeaderRows = 16;  // at most
 
+// A context that ends before the usual mark needs one of its own, or the window would never run.
+int default_high(const SessionOptions& options) {
+  const int context = options.context.value_or(kLongContext);
+  return context > kDefaultHigh ? kDefaultHigh : context / 4 * 3;
+}
+
 class Streaming final : public Conversation {
  public:
   explicit Streaming(SessionState& shared)
@@ -23,8 +29,9 @@ class Streaming final : public Conversation {
         markers_(model_.markers()),
         context_(shared.context),
         policy_(shared.options.window.policy),
-        high_(shared.options.window.high.value_or(kDefaultHigh)),
-        low_(shared.options.window.low.value_or(std::min(kDefaultLow, high_))),
+        high_(shared.options.window.high.value_or(default_high(shared.options))),
+        low_(shared.options.window.low.value_or(
+            shared.options.window.high ? std::min(kDefaultLow, high_) : high_ / 4 * 3)),
         arena_(model_.backend(Stage::kAudio)) {
     OMNI_CHECK(policy_ != Window::kContext,
                "the context window is for duplex; use basic, off or none");

@@ -1,6 +1,7 @@
 #include "cuda/host/self_check.h"
 
-#include <set>
+#include <map>
+#include <mutex>
 
 #include "base/error.h"
 #include "ops/rig.h"
@@ -169,13 +170,15 @@ void self_check(Gpu& gpu) {
   });
 }
 
-void check_once(Gpu& gpu) {
+bool check_once(Gpu& gpu) {
   static std::mutex mutex;
-  static std::set<std::string> passed;
+  static std::map<std::string, bool> passed;
   const std::lock_guard lock(mutex);
-  if (passed.contains(gpu.description())) return;
-  self_check(gpu);
-  passed.insert(gpu.description());
+  if (!passed.contains(gpu.description())) {
+    self_check(gpu);
+    passed[gpu.description()] = gpu.card().counters.replayed_launches > 0;
+  }
+  return passed[gpu.description()];
 }
 
 }  // namespace omni::cuda

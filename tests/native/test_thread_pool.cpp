@@ -1,6 +1,7 @@
 // Every task runs exactly once, whether the workers are busy, spinning or asleep.
 #include <algorithm>
 #include <chrono>
+#include <ctime>
 
 #include "base/thread_pool.h"
 #include "check.h"
@@ -32,6 +33,12 @@ int main() {
       workers |= 1 << worker;
       while (workers != (1 << size) - 1) std::this_thread::yield();
     });
+
+    // Spinning would take a core for each worker, and sleeping takes next to nothing.
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    const std::clock_t before = std::clock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    testing::check(std::clock() - before < CLOCKS_PER_SEC / 20, "an idle pool of ", size, " spins");
   }
   return testing::finish();
 }

@@ -94,6 +94,8 @@ class Device:
 class Model:
     device: str
     notice: str
+    chat_context: int
+    weight_bytes: int  # in the decoder's lane, which on a CPU is the only one
     has_speech: bool
     has_audio: bool
     has_prompt_cache: bool

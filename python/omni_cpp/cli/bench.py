@@ -36,6 +36,8 @@ def run(options: Namespace) -> None:
     result, records = bench.run(
         model, threads, options.repeats, lambda what: common.tell(f"timing {what}")
     )
+    if options.profile and not records:
+        common.tell("only ops on the CPU are profiled, and there were none")
     if options.profile:
         result["ops"] = profile.totals(records)
         with replacing(options.profile) as file:
@@ -48,7 +50,7 @@ def run(options: Namespace) -> None:
 
 
 def _print(result: dict[str, Any]) -> None:
-    print(f"{result['device']}; memory reads at {result['read_gb_per_s']} GB/s\n")
+    print(f"{result['device']}; the CPU reads memory at {result['read_gb_per_s']} GB/s\n")
     for name, stage in result["stages"].items():
         print(f"{name:<14}{stage['ms']:>10.1f} ms{_rate(stage)}")
     print()

@@ -36,7 +36,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--stack-frames", type=int, metavar="N", help="add N - 1 frames as one picture")
     add("--max-slices", type=int, metavar="N", help="for each picture")
     add("--context", type=int, metavar="ROWS", help="the most that the model holds")
-    add("-m", "--model", default=None, help="whose headers to read (default: the published sizes)")
+    add(
+        "-m",
+        "--model",
+        default=None,
+        help="whose sizes and vocabulary to use (default: the published sizes)",
+    )
     add("--quant", default=None, help="which of several decoders (default: Q4_K_M)")
     add("--precision", choices=["fast", "exact"], help="default: fast")
     add("--cache", choices=["auto", "8-bit"], help="the decoder's")

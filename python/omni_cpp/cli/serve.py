@@ -30,7 +30,7 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
         ("max-queue", int, "N", "callers who may wait, for calls and for replies"),
         ("memory-gb", float, "GB", "for conversations (default: most of what is free)"),
         ("call-context", int, "ROWS", "of each call"),
-        ("chat-context", int, "ROWS", "of each chat"),
+        ("chat-context", int, "ROWS", "of each chat (default: 8192, or 4096 on a small card)"),
         ("kept-chats", int, "N", "finished chats whose caches wait for a follow-up"),
         ("media-cache-mb", float, "MIB", "for encoded pictures and sound"),
     ],

@@ -210,11 +210,7 @@ class Planner:
         options, outline = self._options, self._outline
         is_exact = options.precision == "exact"
         value_bytes = 4 if is_exact else 2
-        weights = sum(
-            sizes[is_exact]
-            for part, sizes in outline.weights.items()
-            if part != "speech" or options.speaks
-        )
+        weights = outline.weights[is_exact, bool(options.speaks)]
         row_bytes = outline.cache_row * (34 / 32 if options.cache == "8-bit" else value_bytes)
         state = outline.hearing_cache if options.mode == "duplex" else 0
         flow = 0

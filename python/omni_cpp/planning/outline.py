@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from omni_cpp._native import planning, runtime, text
@@ -17,11 +16,11 @@ from omni_cpp.sources import PART_FILES, locate
 
 CLIP_SAMPLES = 96_320  # the makers' default voice lasts 6.02 s
 SIGHT = {"side": 448, "patch": 14, "max_slices": 9, "rows_per_view": 64, "image_ids": True}
-WEIGHTS = {  # bytes of each part, in `fast` and in `exact`
-    "decoder": (4_670_518_400, 4_671_134_848),
-    "vision": (1_013_400_032, 1_014_805_440),
-    "audio": (656_392_192, 660_078_592),
-    "speech": (758_400_794, 1_139_314_228),
+WEIGHTS = {  # bytes, by whether the precision is `exact` and whether speech is loaded
+    (False, False): 5_654_442_240,
+    (False, True): 6_152_892_928,
+    (True, False): 6_441_316_608,
+    (True, True): 7_581_769_216,
 }
 
 
@@ -29,7 +28,7 @@ WEIGHTS = {  # bytes of each part, in `fast` and in `exact`
 class Outline:
     """The defaults are those of the published Q4_K_M. Caches are counted in values, not bytes."""
 
-    weights: Mapping[str, tuple[int, int]] = field(default_factory=lambda: WEIGHTS)
+    weights: Mapping[tuple[bool, bool], int] = field(default_factory=lambda: WEIGHTS)
     sight: Mapping[str, int] = field(default_factory=lambda: SIGHT)
     cache_row: int = 73_728
     hearing_cache: int = 73_728_000
@@ -68,30 +67,17 @@ def _estimate(words: str) -> int:
     return whole + pieces.count(" synthesize")  # the templates' one word of two tokens
 
 
-def _open(path: Path) -> runtime.GgufFile:
-    return runtime.GgufFile(os.fsencode(path), "download or convert the model again")
-
-
-def _weight_bytes(paths: list[Path]) -> tuple[int, int]:
-    files = list(map(_open, paths))
-    fast, exact = (
-        sum(planning.resident_bytes(file, halves) for file in files) for halves in (True, False)
-    )
-    return fast, exact
-
-
 def read_outline(source: str | os.PathLike[str], quant: str | None) -> Outline:
     """The loader runs on a stand-in that only counts, and leaves the large matrices unread."""
     where = locate(source, quant, ["decoder", *PART_FILES])
     assert where.decoder
-    model = planning.rehearse(os.fsencode(where.folder), os.fsencode(where.decoder))
+    files = os.fsencode(where.folder), os.fsencode(where.decoder)
+    models = {setting: planning.rehearse(*files, *setting) for setting in WEIGHTS}
+    model = models[False, True]
     sight = runtime.describe_sight(model)
     if sight is None:
         raise ModelError(f"{source}: it is a text-only model, which takes no media")
-    weights = {"decoder": _weight_bytes([where.decoder])}
-    for part, patterns in PART_FILES.items():
-        paths = [path for each in patterns for path in where.folder.glob(each)]
-        weights[part] = _weight_bytes([path for path in paths if not path.name.startswith(".")])
+    weights = {setting: each.weight_bytes for setting, each in models.items()}
 
     clip_samples = None
     if (where.folder / CLIP).is_file():
@@ -102,5 +88,6 @@ def read_outline(source: str | os.PathLike[str], quant: str | None) -> Outline:
     outline = Outline(weights, sight, clip_samples=clip_samples, tokenizer=model.tokenizer, **sizes)
     if not model.has_prompt_cache:
         return replace(outline, voice_tokens=(clip_samples or 0) // 640)  # 25 a second
-    tokens, steps = planning.cached_voice(_open(where.folder / PROMPT_CACHE))
+    cache = runtime.GgufFile(os.fsencode(where.folder / PROMPT_CACHE), "download it again")
+    tokens, steps = planning.cached_voice(cache)
     return replace(outline, voice_tokens=tokens, flow_steps=steps)

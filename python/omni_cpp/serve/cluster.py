@@ -10,7 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from fastapi import FastAPI
@@ -25,9 +25,6 @@ from omni_cpp.serve.towers import Description, Identity, Job, Rows
 
 APPLICATION = "omni-cpp"
 ROLES = ("conversation", "encoder")
-ATTEMPTS = 3  # at a job whose replica dies under it
-
-T = TypeVar("T")
 
 
 def _ray(module: str = "ray") -> Any:
@@ -60,25 +57,17 @@ class _Encoders:
 
     name = "deployment"
     width = 8
+    attempts = 3  # since one slow or dead replica says nothing of the others
 
     def __init__(self, handle: Any) -> None:
         self._describe: Callable[[], Awaitable[Description]] = handle.describe.remote
         self._encode: Callable[[Job, Identity], Awaitable[Rows]] = handle.encode.remote
 
     async def describe(self) -> Description:
-        return await self._retried(self._describe)
+        return await self._describe()
 
     async def encode(self, job: Job, identity: Identity) -> Rows:
-        return await self._retried(lambda: self._encode(job, identity))
-
-    @staticmethod
-    async def _retried(call: Callable[[], Awaitable[T]]) -> T:
-        for _ in range(ATTEMPTS - 1):
-            try:
-                return await call()
-            except _ray("ray.exceptions").RayActorError:
-                continue
-        return await call()
+        return await self._encode(job, identity)
 
 
 class Conversation:

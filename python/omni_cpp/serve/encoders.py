@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,6 +25,7 @@ REST_SECONDS = 5  # after a failure, a worker is the last resort for this long
 LIVE_SECONDS = 3  # that a worker may take for a live call, which skips those that rest
 _ENTRY_BYTES = 256  # what an entry takes beside its rows
 
+T = TypeVar("T")
 _log = logging.getLogger("omni_cpp")
 
 
@@ -149,8 +152,8 @@ class Encoders:
         try:
             view_rows = (await self.sight()).rows_per_view
             assert self._identity
-            pending = remote.worker.encode(job, self._identity)
-            rows = await within(self._patience(is_live), pending, _too_slow())
+            encode = functools.partial(remote.worker.encode, job, self._identity)
+            rows = await self._ask(remote.worker, encode, is_live)
         finally:
             remote.jobs -= 1
         count = view_rows if job.is_view else media.audio_row_count(len(job.values))
@@ -160,7 +163,7 @@ class Encoders:
         return rows.reshape(count, self._width)
 
     async def _meet(self, worker: Worker, is_live: bool = False) -> None:
-        theirs = await within(self._patience(is_live), worker.describe(), _too_slow())
+        theirs = await self._ask(worker, worker.describe, is_live)
         assert self._identity
         # Without the vision file, this process takes the first worker's word for it.
         vision = self._identity.vision or theirs.identity.vision
@@ -169,9 +172,15 @@ class Encoders:
             raise Refusal("it holds another model or precision; start both with the same", 409)
         self._identity, self._sight = ours, theirs.sight
 
-    def _patience(self, is_live: bool) -> float:
+    async def _ask(self, worker: Worker, call: Callable[[], Awaitable[T]], is_live: bool) -> T:
         usual = self._settings.encoder_seconds
-        return min(usual, LIVE_SECONDS) if is_live else usual
+        seconds = min(usual, LIVE_SECONDS) if is_live else usual
+        for _ in range(worker.attempts - 1):
+            try:
+                return await within(seconds, call(), _too_slow())
+            except Exception:
+                self._metrics.encoder_failures.inc()
+        return await within(seconds, call(), _too_slow())
 
     def _note_failure(self, remote: _Remote, error: Exception) -> None:
         self._metrics.encoder_failures.inc()

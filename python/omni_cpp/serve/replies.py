@@ -124,6 +124,7 @@ class Replies:
         self._model, self._scheduler, self._admission = model, scheduler, admission
         self._encoders, self._voices, self._metrics = encoders, voices, metrics
         self._settings = settings
+        self._context = settings.chat_context or model._native.chat_context
         self._kept = KeptChats()
         self._decoders = asyncio.Semaphore(DECODERS)
 
@@ -155,9 +156,7 @@ class Replies:
                     yield event
 
     def _memory(self, speaks: bool) -> int:
-        return runtime.session_bytes(
-            self._model._native, self._settings.chat_context, False, speaks
-        )
+        return runtime.session_bytes(self._model._native, self._context, False, speaks)
 
     def _room(self) -> int:
         spare = max(0, self._admission.spare_memory) // self._memory(False)
@@ -174,7 +173,7 @@ class Replies:
             voice = self._voices.find(request.voice, speaks=True) if request.speak else None
             has_system = any(role == "system" for role, _ in request.messages[:1])
             clip = self._voices.clip(voice) if request.speak and not has_system else None
-            return voice, Prompt(request, sight, clip, self._settings.chat_context)
+            return voice, Prompt(request, sight, clip, self._context)
 
         if kinds:
             async with self._decoders:
@@ -211,7 +210,7 @@ class Replies:
             system=request.system,
             speak=speak,
             sampling=request.sampling,
-            context=self._settings.chat_context,
+            context=self._context,
             image_ids=job.image_ids,
             omni_mode=request.omni_mode or request.has_video,
         )

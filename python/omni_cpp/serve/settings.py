@@ -42,7 +42,7 @@ class Settings:
     max_queue: int = 64
     memory_gb: float | None = None
     call_context: int = 4096
-    chat_context: int = 8192
+    chat_context: int | None = None
     kept_chats: int = 8
     media_cache_mb: float = 256
 

@@ -26,6 +26,7 @@ class Worker(Protocol):
 
     name: str
     width: int  # how many of a request's jobs it takes at once
+    attempts: int  # that it gets at one job before it counts as failed
 
     async def describe(self) -> Description: ...
 
@@ -87,6 +88,7 @@ def routes(
 
 class HttpWorker:
     width = 2  # one to run, and one on its way
+    attempts = 1
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.name = url
