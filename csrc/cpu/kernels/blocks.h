@@ -112,9 +112,25 @@ OMNI_INLINE void accumulate(float* sums, const WeightGroup& weights, const ByteG
   if constexpr (kBits == 6) add_products<kBits, 4, 4, kRows>(sums, weights, x);
 }
 
+// One row is a plain read of memory, which any store between its loads slows, so the sums and the
+// weights keep to registers.
+template <DType kType>
+[[gnu::noinline]] void multiply_row(const BlockJob& job) {
+  Floats sums[kBlockVectors] = {};
+  PanelReader<kType> reader(job.panel);
+  const ByteGroup* x = job.x;
+  for (int index = 0; index < job.groups; ++index, x += job.group_step) {
+    WeightGroup weights;
+    reader.read(index, weights);
+    accumulate<code_bits(kType), 1>(reinterpret_cast<float*>(sums), weights, x);
+  }
+  for (int v = 0; v < kBlockVectors; ++v) store(job.sums + v * kLanes, sums[v]);
+}
+
 template <DType kType>
 void multiply_blocks(const BlockJob& job) {
   constexpr int kBits = code_bits(kType);
+  if (job.rows == 1 && job.taps == 1) return multiply_row<kType>(job);
   const int rows = job.rows;
   float* const sums = job.sums;
   for (int i = 0; i < rows * kBlockWidth; i += kLanes) store(sums + i, Floats{});
