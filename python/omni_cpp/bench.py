@@ -101,7 +101,7 @@ def run(
 
     tell("a reply's first words")
     work.reply(SHORT_WINDOW)  # the first reply alone touches new memory
-    usual, short = work.reply(None), work.reply(SHORT_WINDOW)
+    usual, short = ([work.reply(window) for _ in range(repeats)] for window in (None, SHORT_WINDOW))
     totals = {name: median(unit.total for unit in each) for name, each in units.items()}
     return {
         "device": model.device,
@@ -112,15 +112,22 @@ def run(
         "units": {name: {"ms": _milliseconds(totals[name])} for name in UNITS},
         "live": {name: total < 1 for name, total in totals.items()},
         "reply": {
-            "first_text_ms": _milliseconds(usual.first_text),
-            "first_audio_ms": _milliseconds(usual.first_audio),
-            "first_audio_short_window_ms": _milliseconds(short.first_audio),
+            "first_text_ms": _median_milliseconds([each.first_text for each in usual]),
+            "first_audio_ms": _median_milliseconds([each.first_audio for each in usual]),
+            "first_audio_short_window_ms": _median_milliseconds(
+                [each.first_audio for each in short]
+            ),
         },
     }, records
 
 
-def _milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None else round(1000 * seconds, 3)
+def _milliseconds(seconds: float) -> float:
+    return round(1000 * seconds, 3)
+
+
+def _median_milliseconds(times: list[float | None]) -> float | None:
+    known = [seconds for seconds in times if seconds is not None]
+    return _milliseconds(median(known)) if known else None
 
 
 def _rates(seconds: float, ops: list[profile.Record], ceilings: profile.Ceilings) -> dict[str, Any]:
