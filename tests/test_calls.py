@@ -179,8 +179,9 @@ def test_streaming_drops_whole_turns(tiny):
         assert rows(session) == before
 
 
-def test_a_basic_window_fits_itself_to_a_small_context(tiny):
-    with tiny.session("streaming", window=omni.Window("basic"), context=400) as session:
+@pytest.mark.parametrize("low", [None, 399])
+def test_a_basic_window_fits_itself_to_a_small_context(tiny, low):
+    with tiny.session("streaming", window=omni.Window("basic", low=low), context=400) as session:
         for _ in range(20):
             unit(session, "1" * 30, say="12<|im_end|>", model=tiny)
         assert 100 < session.context_length < 400

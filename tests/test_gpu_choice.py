@@ -156,6 +156,8 @@ def test_a_tight_card_shortens_the_default_context_and_says_so(on_a_tight_card):
         for mode in ("chat", "streaming"):
             with pytest.raises(omni.ContextFull, match="4096"):
                 model.session(mode).prefill("1" * 5000)
+        with pytest.raises(omni.ContextFull, match="4096"):
+            model.session("streaming", window=omni.Window("basic", high=2000)).prefill("1" * 5000)
         model.session(context=6000).prefill("1" * 5000)
     """)
     assert "contexts default to 4096 rows" in said

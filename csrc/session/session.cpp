@@ -37,8 +37,9 @@ void check(const ReplyOptions& options, Mode mode, const Decoder& decoder) {
 
 // The choice goes into the options, so that a saved session keeps it on any device.
 SessionOptions within_memory(const Model& model, SessionOptions options) {
-  if (!options.context && !options.fit_context && !options.window.high)
-    options.context = model.short_context();
+  if (options.context || options.fit_context || !model.short_context()) return options;
+  const int high = options.window.policy == Window::kBasic ? options.window.high.value_or(0) : 0;
+  options.context = std::max(*model.short_context(), std::min(high, kMaxContext) / 4 * 5);
   return options;
 }
 

@@ -15,10 +15,20 @@ constexpr int kDefaultMaxTokens = 256;
 constexpr int kChunkTokens = 10;
 constexpr int kHeaderRows = 16;  // at most
 
-// A context that ends before the usual mark needs one of its own, or the window would never run.
-int default_high(const SessionOptions& options) {
+struct Marks {
+  int high, low;
+};
+
+Marks window_marks(const SessionOptions& options) {
+  const Window& window = options.window;
   const int context = options.context.value_or(kLongContext);
-  return context > kDefaultHigh ? kDefaultHigh : context / 4 * 3;
+  if (window.high || context >= kLongContext) {
+    const int high = window.high.value_or(kDefaultHigh);
+    return {high, window.low.value_or(std::min(kDefaultLow, high))};
+  }
+  // A smaller context would be full before the usual marks, so they shrink with it.
+  const int high = context / 4 * 3;
+  return {high, std::min(window.low.value_or(high), high / 4 * 3)};
 }
 
 class Streaming final : public Conversation {
@@ -29,9 +39,8 @@ class Streaming final : public Conversation {
         markers_(model_.markers()),
         context_(shared.context),
         policy_(shared.options.window.policy),
-        high_(shared.options.window.high.value_or(default_high(shared.options))),
-        low_(shared.options.window.low.value_or(
-            shared.options.window.high ? std::min(kDefaultLow, high_) : high_ / 4 * 3)),
+        high_(window_marks(shared.options).high),
+        low_(window_marks(shared.options).low),
         arena_(model_.backend(Stage::kAudio)) {
     OMNI_CHECK(policy_ != Window::kContext,
                "the context window is for duplex; use basic, off or none");

@@ -94,7 +94,7 @@ class Encoders:
             try:
                 await self._meet(remote.worker)
             except Exception as error:
-                if isinstance(error, Refusal) and error.status < 429:
+                if _is_final(error):
                     raise Error(f"the encoder {remote.worker.name}: {error}") from None
                 self._note_failure(remote, error)
 
@@ -173,14 +173,19 @@ class Encoders:
         self._identity, self._sight = ours, theirs.sight
 
     async def _ask(self, worker: Worker, call: Callable[[], Awaitable[T]], is_live: bool) -> T:
-        usual = self._settings.encoder_seconds
-        seconds = min(usual, LIVE_SECONDS) if is_live else usual
-        for _ in range(worker.attempts - 1):
-            try:
-                return await within(seconds, call(), _too_slow())
-            except Exception:
-                self._metrics.encoder_failures.inc()
-        return await within(seconds, call(), _too_slow())
+        seconds = self._settings.encoder_seconds
+
+        async def attempts() -> T:
+            for _ in range(worker.attempts - 1):
+                try:
+                    return await within(seconds, call(), _too_slow())
+                except Exception as error:
+                    if _is_final(error):
+                        raise
+                    self._metrics.encoder_failures.inc()
+            return await within(seconds, call(), _too_slow())
+
+        return await (within(LIVE_SECONDS, attempts(), _too_slow()) if is_live else attempts())
 
     def _note_failure(self, remote: _Remote, error: Exception) -> None:
         self._metrics.encoder_failures.inc()
@@ -192,3 +197,7 @@ class Encoders:
 
 def _too_slow() -> Refusal:
     return Refusal("it took too long", 504)
+
+
+def _is_final(error: Exception) -> bool:
+    return isinstance(error, Refusal) and error.status < 429
