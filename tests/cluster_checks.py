@@ -20,7 +20,7 @@ from test_serve_realtime import EAGER, said, said_alone
 from websockets.exceptions import ConnectionClosed
 
 import omni_cpp as omni
-from omni_cpp.serve import cluster
+from omni_cpp.serve.deploy import cluster
 from omni_cpp.serve.settings import Settings
 
 ALONE = {"seed": 1, "max_tokens": 8, "sampling": omni.Sampling(min_tokens=8)}

@@ -277,7 +277,7 @@ def test_an_adapter_beside_a_checkpoint_is_not_ignored(checkpoint_of, tiny, tmp_
 
 
 def test_a_servers_replicas_get_the_adapter_and_the_revision(tmp_path, monkeypatch):
-    from omni_cpp.serve import cluster
+    from omni_cpp.serve.deploy import cluster
 
     monkeypatch.chdir(tmp_path)
     save_adapter(tmp_path / "adapter", UPDATE)

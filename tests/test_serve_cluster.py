@@ -3,7 +3,7 @@
 import pytest
 
 import omni_cpp as omni
-from omni_cpp.serve import cluster
+from omni_cpp.serve.deploy import cluster
 from omni_cpp.serve.settings import Settings
 
 

@@ -12,7 +12,7 @@ from probing import second
 from serving import PATIENCE, Server, complete, encode, eventually, jpeg, part, user
 
 import omni_cpp as omni
-from omni_cpp.serve.encoders import RowCache
+from omni_cpp.serve.encoders.pool import RowCache
 
 ALONE = {"seed": 1, "max_tokens": 8, "sampling": omni.Sampling(min_tokens=8)}
 

@@ -11,8 +11,8 @@ from probing import golden_voice, second
 from serving import complete, part, user
 
 import omni_cpp as omni
-from omni_cpp.serve import sound_formats
-from omni_cpp.serve.openai_messages import TRANSCRIBE
+from omni_cpp.serve.protocols.openai import sound_formats
+from omni_cpp.serve.protocols.openai.messages import TRANSCRIBE
 from omni_cpp.serve.replies import StopFilter
 
 ALONE = {"seed": 1, "max_tokens": 8, "sampling": omni.Sampling(min_tokens=8)}

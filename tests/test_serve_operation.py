@@ -17,8 +17,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import omni_cpp as omni
 from omni_cpp.cli import main
-from omni_cpp.serve import cluster
 from omni_cpp.serve.admission import Admission, UnitCosts
+from omni_cpp.serve.deploy import cluster
 from omni_cpp.serve.settings import Settings
 
 

@@ -7,8 +7,8 @@ from serving import complete, encode, part, user
 
 from omni_cpp._native import runtime
 from omni_cpp.serve.cache_scopes import scope_of
+from omni_cpp.serve.protocols.openai.sound_formats import to_format
 from omni_cpp.serve.request import Media, VoiceChoice
-from omni_cpp.serve.sound_formats import to_format
 from omni_cpp.serve.voices import Voices
 
 SECRET = "73019482"

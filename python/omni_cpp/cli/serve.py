@@ -98,7 +98,7 @@ def run(options: Namespace) -> None:
         sys.stdout.flush()
 
     try:
-        from omni_cpp.serve import cluster, process
+        from omni_cpp.serve.deploy import cluster, process
     except ImportError as error:
         raise Error(f"the server needs {error.name}; pip install 'omni-cpp[serve]'") from None
     (cluster if settings.ray else process).serve(settings, announce)

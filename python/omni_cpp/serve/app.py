@@ -12,10 +12,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from omni_cpp.errors import Error
-from omni_cpp.serve import openai_api, realtime, workers
+from omni_cpp.serve.encoders import workers
 from omni_cpp.serve.faults import Refusal, to_refusal
-from omni_cpp.serve.guard import Guard
-from omni_cpp.serve.responses import FINISH_HEADER, JSON, refuse, to_json
+from omni_cpp.serve.http.guard import Guard
+from omni_cpp.serve.http.responses import FINISH_HEADER, JSON, refuse, to_json
+from omni_cpp.serve.protocols.openai.routes import routes as openai_routes
+from omni_cpp.serve.protocols.openbmb.routes import routes as openbmb_routes
 from omni_cpp.serve.service import Host, Service
 
 PAGE = Path(__file__).parent / "page"
@@ -58,8 +60,8 @@ def make_app(host: Host) -> FastAPI:
         return Response(generate_latest(host.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     if isinstance(host, Service):
-        app.include_router(realtime.routes(host))
-        app.include_router(openai_api.routes(host))
+        app.include_router(openbmb_routes(host))
+        app.include_router(openai_routes(host))
         _add_page(app)
     else:
         app.include_router(

@@ -14,9 +14,9 @@ from omni_cpp.errors import ContextFull
 from omni_cpp.media import Audio, Image
 from omni_cpp.media.pcm import NO_SAMPLES, RATE
 from omni_cpp.serve import intake
+from omni_cpp.serve.encoders.towers import Job, Rows, Sight
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.request import Request
-from omni_cpp.serve.towers import Job, Rows, Sight
 
 MAX_CHARACTERS_PER_ROW = 32  # more text than this cannot fit, and is not even tokenized
 PIECE_SAMPLES = 30 * RATE

@@ -18,7 +18,7 @@ from omni_cpp.model import Model
 from omni_cpp.parts import passages
 from omni_cpp.serve.admission import Admission, Ticket
 from omni_cpp.serve.cache_scopes import Conversations, Fingerprint, Scope, scope_of
-from omni_cpp.serve.encoders import Encoders
+from omni_cpp.serve.encoders.pool import Encoders
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.metrics import Metrics
 from omni_cpp.serve.prefix_cache import PrefixCache

@@ -18,14 +18,14 @@ from omni_cpp.model import Model
 from omni_cpp.parts import Part
 from omni_cpp.serve.admission import Admission
 from omni_cpp.serve.cache_scopes import scope_of
-from omni_cpp.serve.encoders import Encoders
+from omni_cpp.serve.encoders.pool import Encoders
+from omni_cpp.serve.encoders.towers import Towers
+from omni_cpp.serve.encoders.workers import HttpWorker, Worker
 from omni_cpp.serve.metrics import Metrics
 from omni_cpp.serve.replies import Replies
 from omni_cpp.serve.request import VoiceChoice
 from omni_cpp.serve.settings import Settings
-from omni_cpp.serve.towers import Towers
 from omni_cpp.serve.voices import Voices, load_voices
-from omni_cpp.serve.workers import HttpWorker, Worker
 
 MEMORY_SHARE = 0.85  # of what is free after loading; the rest is for scratch and for media
 

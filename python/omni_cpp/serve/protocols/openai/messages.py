@@ -13,15 +13,9 @@ from pydantic import BeforeValidator, Field
 
 from omni_cpp.options import Sampling
 from omni_cpp.serve.faults import Refusal
-from omni_cpp.serve.request import (
-    MAX_MESSAGES,
-    NO_LIMIT,
-    Media,
-    Request,
-    VoiceChoice,
-    to_seed,
-)
-from omni_cpp.serve.schema import (
+from omni_cpp.serve.protocols.openai.sound_formats import Format
+from omni_cpp.serve.protocols.openai.transcription import Dictation
+from omni_cpp.serve.protocols.schema import (
     CacheOptions,
     Options,
     TokenLimit,
@@ -30,9 +24,15 @@ from omni_cpp.serve.schema import (
     read_strictly,
     unsupported,
 )
-from omni_cpp.serve.sound_formats import Format
-from omni_cpp.serve.transcription import Dictation
-from omni_cpp.serve.unsupported import COMPLETION, SPEECH, TRANSCRIPTION
+from omni_cpp.serve.protocols.unsupported import COMPLETION, SPEECH, TRANSCRIPTION
+from omni_cpp.serve.request import (
+    MAX_MESSAGES,
+    NO_LIMIT,
+    Media,
+    Request,
+    VoiceChoice,
+    to_seed,
+)
 
 MAX_SPEECH_CHARACTERS = 4096
 MAX_HINT_CHARACTERS = 16_384  # of a transcription's prompt, languages and keywords together

@@ -18,8 +18,8 @@ from pydantic import (
 )
 
 from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.protocols.unsupported import Neutral
 from omni_cpp.serve.request import NO_LIMIT, CacheKey
-from omni_cpp.serve.unsupported import Neutral
 
 # Reading happens on the event loop, and its time goes with the number of values, not their size.
 MAX_ITEMS = 4096  # objects in a message, and items in a list

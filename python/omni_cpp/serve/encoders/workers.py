@@ -11,11 +11,11 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from omni_cpp.serve.admission import Admission
+from omni_cpp.serve.encoders.towers import Description, Identity, Job, Rows, Towers
 from omni_cpp.serve.faults import Refusal
-from omni_cpp.serve.responses import Produced
-from omni_cpp.serve.schema import Fields, parse_object, read
+from omni_cpp.serve.http.responses import Produced
+from omni_cpp.serve.protocols.schema import Fields, parse_object, read
 from omni_cpp.serve.settings import Settings
-from omni_cpp.serve.towers import Description, Identity, Job, Rows, Towers
 
 ROUTE = "/v1/encoder"
 BYTES = "application/octet-stream"

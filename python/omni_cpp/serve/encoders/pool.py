@@ -15,12 +15,12 @@ import numpy as np
 from omni_cpp._native import media
 from omni_cpp.errors import Error
 from omni_cpp.serve.cache_scopes import Scope
+from omni_cpp.serve.encoders.towers import Job, Rows, Sight, Towers
+from omni_cpp.serve.encoders.workers import Worker
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.metrics import Metrics
 from omni_cpp.serve.settings import Settings
 from omni_cpp.serve.tasks import all_of, within
-from omni_cpp.serve.towers import Job, Rows, Sight, Towers
-from omni_cpp.serve.workers import Worker
 
 REST_SECONDS = 5  # after a failure, a worker is the last resort for this long
 LIVE_SECONDS = 3  # that a worker may take for a live call, which skips those that rest

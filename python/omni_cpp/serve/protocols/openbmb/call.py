@@ -21,7 +21,7 @@ from omni_cpp.parts import Part
 from omni_cpp.serve import intake
 from omni_cpp.serve.admission import Ticket
 from omni_cpp.serve.cache_scopes import scope_of
-from omni_cpp.serve.encoders import NoEncoder
+from omni_cpp.serve.encoders.pool import NoEncoder
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.prompt import Views
 from omni_cpp.serve.replies import Usage

@@ -17,10 +17,10 @@ from fastapi import APIRouter, Request, WebSocket
 from omni_cpp.events import Forgot, Listen, Reasoning, Speech, Text, TurnEnd
 from omni_cpp.media.pcm import NO_SAMPLES
 from omni_cpp.serve.admission import Ticket
-from omni_cpp.serve.calls import Call, Unit
-from omni_cpp.serve.channel import Channel, Ending, Gone
 from omni_cpp.serve.faults import Refusal, to_refusal
-from omni_cpp.serve.realtime_messages import (
+from omni_cpp.serve.http.channel import Channel, Ending, Gone
+from omni_cpp.serve.protocols.openbmb.call import Call, Unit
+from omni_cpp.serve.protocols.openbmb.messages import (
     CallAppend,
     ChatAppend,
     Init,
@@ -29,8 +29,8 @@ from omni_cpp.serve.realtime_messages import (
     write_metrics,
     write_usage,
 )
+from omni_cpp.serve.protocols.schema import Asked, parse_object, read
 from omni_cpp.serve.replies import Finished, Usage
-from omni_cpp.serve.schema import Asked, parse_object, read
 from omni_cpp.serve.service import Service
 from omni_cpp.serve.tasks import first_of
 

@@ -16,12 +16,13 @@ import yaml
 from fastapi import FastAPI
 
 from omni_cpp.errors import Error
-from omni_cpp.serve import process, workers
 from omni_cpp.serve.app import make_app
+from omni_cpp.serve.deploy import process
+from omni_cpp.serve.encoders import workers
+from omni_cpp.serve.encoders.towers import Description, Identity, Job, Rows
 from omni_cpp.serve.service import Service, encoder_host
 from omni_cpp.serve.settings import Settings
 from omni_cpp.serve.tasks import in_thread
-from omni_cpp.serve.towers import Description, Identity, Job, Rows
 
 APPLICATION = "omni-cpp"
 ROLES = ("conversation", "encoder")

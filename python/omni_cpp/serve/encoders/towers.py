@@ -15,7 +15,7 @@ from omni_cpp._native import media, runtime
 from omni_cpp.media import Image
 from omni_cpp.model import Model
 from omni_cpp.models import PART_FILES
-from omni_cpp.serve.schema import Fields
+from omni_cpp.serve.protocols.schema import Fields
 from omni_cpp.serve.tasks import in_thread
 
 Rows = NDArray[np.float32]

@@ -13,12 +13,19 @@ from pydantic import BeforeValidator, Field
 from omni_cpp.events import Stats
 from omni_cpp.media.pcm import RATE, Samples
 from omni_cpp.options import Sampling
-from omni_cpp.serve.calls import CallOptions, Input
 from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.protocols.openbmb.call import CallOptions, Input
+from omni_cpp.serve.protocols.schema import (
+    CacheOptions,
+    Options,
+    TokenLimit,
+    as_parts,
+    either,
+    unsupported,
+)
+from omni_cpp.serve.protocols.unsupported import SAMPLING, TOOLS_AND_SCHEMAS, Neutral
 from omni_cpp.serve.replies import Usage
 from omni_cpp.serve.request import MAX_MESSAGES, Media, Request, VoiceChoice, to_seed
-from omni_cpp.serve.schema import CacheOptions, Options, TokenLimit, as_parts, either, unsupported
-from omni_cpp.serve.unsupported import SAMPLING, TOOLS_AND_SCHEMAS, Neutral
 
 MAX_FRAMES = 8  # in one message of a call
 MAX_SYSTEM_CHARACTERS = 100_000

@@ -18,15 +18,15 @@ from starlette.datastructures import UploadFile
 
 from omni_cpp.events import Reasoning, Speech, Text
 from omni_cpp.media.pcm import NO_SAMPLES, Samples
-from omni_cpp.serve import sound_formats
 from omni_cpp.serve.faults import Refusal
-from omni_cpp.serve.openai_messages import Completion, Recital, Transcription
+from omni_cpp.serve.http.responses import EVENTS, FINISH_HEADER, JSON, Produced, to_event, to_json
+from omni_cpp.serve.protocols.openai import sound_formats
+from omni_cpp.serve.protocols.openai.messages import Completion, Recital, Transcription
+from omni_cpp.serve.protocols.openai.transcription import Segment, transcribe
+from omni_cpp.serve.protocols.schema import parse_object, read_strictly
 from omni_cpp.serve.replies import Finished, Progress, Started, Usage
-from omni_cpp.serve.responses import EVENTS, FINISH_HEADER, JSON, Produced, to_event, to_json
-from omni_cpp.serve.schema import parse_object, read_strictly
 from omni_cpp.serve.service import Service
 from omni_cpp.serve.tasks import in_thread
-from omni_cpp.serve.transcription import Segment, transcribe
 
 KEPT_TRANSCRIPTS = 1024  # of spoken replies, which a follow-up may name by their id alone
 TRANSCRIPT_SECONDS = 3600

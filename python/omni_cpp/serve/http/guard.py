@@ -12,8 +12,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.http.responses import refuse
 from omni_cpp.serve.metrics import Metrics
-from omni_cpp.serve.responses import refuse
 from omni_cpp.serve.settings import Settings
 from omni_cpp.serve.tasks import within
 

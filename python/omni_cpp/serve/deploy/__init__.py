@@ -1,0 +1,1 @@
+"""Running the application: as one process, or on Ray Serve."""

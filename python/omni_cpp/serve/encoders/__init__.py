@@ -1,0 +1,1 @@
+"""Encoder workers: the vision and audio towers in other processes."""

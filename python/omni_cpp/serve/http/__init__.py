@@ -1,0 +1,1 @@
+"""What every route stands on: the guard, streamed responses and WebSockets."""

@@ -1,0 +1,1 @@
+"""OpenBMB's Realtime API for MiniCPM-o."""
