@@ -16,6 +16,7 @@ import av
 import kit
 import numpy as np
 import pytest
+from c_header import RELEASED_HEADER, read_header
 from gguf_edits import DECODER, Contents
 from probing import golden_voice, linked_copy, of_type
 from test_decoder_choice import CHOICES, REFUSALS
@@ -31,6 +32,12 @@ STRICT = "-std=c99 -Wall -Wextra -Wpedantic -Werror"
 EMULATOR = shlex.split(os.environ.get("OMNI_EMULATOR", ""))
 MODES = ["chat", "streaming", "duplex"]
 PICTURE = np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)
+RELEASED_SAMPLING = {
+    "speech_attention": "full_attention", "temperature": 0.9, "top_p": 0.95, "top_k": 7,
+    "repetition_penalty": 1.2, "length_penalty": 1.3, "listen_scale": 0.5, "min_tokens": 4,
+    "speech_temperature": 0.5, "repetition_window": 9, "listen_top_k": 1, "force_listen_count": 0,
+    "max_unit_tokens": 5, "flow_steps": 2, "first_window": 12,
+}  # fmt: skip
 
 
 def run(*command, **options):
@@ -109,11 +116,7 @@ class Library:
     """omni.h through cffi. A failure raises, with its status and its message."""
 
     def __init__(self, path, header):
-        import cffi
-
-        source = re.sub(r"#include.*", "", header.read_text())
-        self.ffi = cffi.FFI()
-        self.ffi.cdef(run("cc", "-E", "-P", "-", input=source.encode()).stdout.decode())
+        self.ffi = read_header(header)
         self.raw = self.ffi.dlopen(str(path))
 
     def __getattr__(self, name):
@@ -138,12 +141,16 @@ class Library:
         return self.ffi.string(pointer).decode()
 
     def options(self, name, **fields):
-        struct = self.ffi.new(f"omni_{name} *")
-        getattr(self, f"{name}_init")(struct, self.ffi.sizeof(struct[0]))
+        # A library that reads past the struct finds nonsense there, and one that writes is seen.
+        size = self.ffi.sizeof(f"omni_{name}")
+        memory = self.ffi.new("char[]", b"\x99" * (size + 256))
+        struct = self.ffi.cast(f"omni_{name} *", memory)
+        getattr(self, f"{name}_init")(struct, size)
+        assert self.ffi.buffer(memory)[size:-1] == b"\x99" * 256
         kept = {field: self._convert(value) for field, value in fields.items()}
         for field, value in kept.items():
             setattr(struct, field, value)
-        return self.ffi.gc(struct, lambda _: kept)
+        return self.ffi.gc(struct, lambda _: (memory, kept))
 
     def get(self, kind, function, *arguments):
         result = self.ffi.new(f"omni_{kind} **")
@@ -179,7 +186,7 @@ class Library:
                 (samples, tokens),
                 omni.Listen(),
                 omni.TurnEnd(["end", "limit", "interrupted"][event.reason]),
-                omni.Forgot(event.forgotten),
+                omni.Forgot(getattr(event, "forgotten", 0)),
             ][event.kind]
 
 
@@ -254,6 +261,29 @@ def test_every_mode(c, handle, twin, mode, tmp_path):
     c.prefill(session, "More")
     want.prefill("More")
     assert list(c.generate(session, max_tokens=4)) == comparable(want.generate(max_tokens=4))
+
+
+@pytest.mark.usefixtures("c")
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("sampling", [{}, RELEASED_SAMPLING], ids=["defaults", "every field"])
+def test_a_program_built_on_the_released_header(libraries, published, twin, mode, sampling):
+    old = Library(libraries / "libomni.so", RELEASED_HEADER)
+    options = old.options("model_options", device="cpu", exact=1)
+    model = old.get("model", "model_load", published, options)
+    # That header lets a program write OMNI_DEFAULT into any number, and not only leave it there.
+    numbers = {name: old.DEFAULT for name in RELEASED_SAMPLING if name != "speech_attention"}
+    fields = old.options("sampling", **numbers | sampling)
+    settings = {"system": "Be brief.", "speak": True, "seed": 5, "context": 900}
+    session = old.open(model, mode=MODES.index(mode), sampling=fields, **settings)
+    want = twin.session(mode, sampling=omni.Sampling(**sampling), **settings)
+    streams = mode == "streaming"
+    for (sound,) in list(omni.Audio(kit.MEDIA / "talk.wav").seconds())[:2]:
+        parts = [omni.Image(PICTURE), sound, "你好"]
+        old.prefill(session, *parts, piece=old.LAST_CHUNK if streams else old.WHOLE)
+        want.prefill(*parts, chunk=streams, last=streams)
+        got = list(old.generate(session, max_tokens=6, sampling=fields))
+        assert got == comparable(want.generate(max_tokens=6)) != []
+        assert old.get("stats", "session_stats", session).context_length == want.context_length
 
 
 def test_reading_aloud_thinking_and_going_back(c, handle, twin):
