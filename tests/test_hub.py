@@ -16,8 +16,9 @@ from adapters import factors, save_adapter, split_decoder
 from mock_hub import files_of
 
 import omni_cpp as omni
+from omni_cpp import default_voice
 from omni_cpp.cli import main
-from omni_cpp.models import ALL_PARTS, default_voice, hub, locate
+from omni_cpp.models import ALL_PARTS, hub, locate
 from omni_cpp.models.layout import (
     AUDIO,
     CHECKPOINT,

@@ -18,13 +18,12 @@ from probing import assert_speech, golden_voice, noise
 from test_speech_goldens import write_prompt_cache
 
 import omni_cpp as omni
-from omni_cpp import cloning
+from omni_cpp import cloning, default_voice
 from omni_cpp._native import media, probe
 from omni_cpp.cli import voice as command
-from omni_cpp.cloning import SPEAKER_ENCODER, SPEECH_TOKENIZER
 from omni_cpp.convert.recipe import TINY_PROFILE
-from omni_cpp.models import default_voice, repositories
-from omni_cpp.models.layout import CHECKPOINT, CLIP, PROMPT_CACHE
+from omni_cpp.models import repositories
+from omni_cpp.models.layout import CHECKPOINT, CLIP, PROMPT_CACHE, SPEAKER_ENCODER, SPEECH_TOKENIZER
 from omni_cpp.profile import recording
 
 RECORDING = kit.MEDIA / "voice.wav"

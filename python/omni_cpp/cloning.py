@@ -15,10 +15,9 @@ from omni_cpp._native import media
 from omni_cpp.errors import Error, MediaError, ModelError
 from omni_cpp.media import Audio
 from omni_cpp.media.pcm import RATE, Samples
+from omni_cpp.models.layout import SPEAKER_ENCODER, SPEECH_TOKENIZER
 from omni_cpp.voice import Voice
 
-SPEECH_TOKENIZER = "assets/token2wav/speech_tokenizer_v2_25hz.onnx"
-SPEAKER_ENCODER = "assets/token2wav/campplus.onnx"
 MIN_SECONDS = 1
 MAX_SECONDS = 17  # OpenBMB has a clip of 16.84 s, and their code cannot stream with more
 

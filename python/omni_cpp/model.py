@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from omni_cpp._native import runtime
 from omni_cpp._native.media import plan_slices
+from omni_cpp.default_voice import DefaultVoice
 from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import Error
 from omni_cpp.events import Event, Reply, Text
@@ -19,7 +20,6 @@ from omni_cpp.media import Audio, Image
 from omni_cpp.media.budget import Budget
 from omni_cpp.media.speech import as_speech
 from omni_cpp.models import OFFICIAL, Location, locate
-from omni_cpp.models.default_voice import DefaultVoice
 from omni_cpp.options import Sampling, Window, choose, decide_seed, fill, utf8
 from omni_cpp.parts import Input, image_part, passages, to_history
 from omni_cpp.session import Session

@@ -3,6 +3,7 @@
 OMNI_NAME = "MiniCPM-o-4_5"
 CHECKPOINT = f"openbmb/{OMNI_NAME}"
 OFFICIAL = f"{CHECKPOINT}-gguf"
+OFFICIAL_VOCABULARY_SIZE = 151_748
 
 VISION = f"vision/{OMNI_NAME}-vision-F16.gguf"
 AUDIO = f"audio/{OMNI_NAME}-audio-F16.gguf"
@@ -19,6 +20,8 @@ PART_FILES = {"vision": [VISION], "audio": [AUDIO], "speech": [TTS, *TOKEN2WAV, 
 # A checkpoint has these, and a converted folder has the clip under the same name.
 CLIP = "assets/HT_ref_audio.wav"
 TOKEN2WAV_SOURCES = ("assets/token2wav/flow.pt", "assets/token2wav/hift.pt")
+SPEECH_TOKENIZER = "assets/token2wav/speech_tokenizer_v2_25hz.onnx"
+SPEAKER_ENCODER = "assets/token2wav/campplus.onnx"
 
 MODEL_TYPES = ("minicpmo", "qwen3", "llama")  # of the checkpoints that can be converted
 

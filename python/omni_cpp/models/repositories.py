@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from omni_cpp._native import loading
-from omni_cpp.cloning import SPEAKER_ENCODER, SPEECH_TOKENIZER
 from omni_cpp.errors import ModelError
 from omni_cpp.models import hub, layout
 
@@ -108,7 +107,7 @@ def fetch_default_voice(folder: Path) -> None:
     speaks = has(layout.TTS, *layout.TOKEN2WAV_SOURCES)
     names = [layout.CLIP] if speaks or has(layout.AUDIO) else []
     if speaks and not has(layout.PROMPT_CACHE) and find_spec("onnxruntime"):
-        names += [SPEECH_TOKENIZER, SPEAKER_ENCODER]
+        names += [layout.SPEECH_TOKENIZER, layout.SPEAKER_ENCODER]
     for name in names:
         if not has(name):
             fetch_asset(name)
@@ -161,7 +160,7 @@ def _model_files(
     if "audio" in parts or "speech" in parts:
         wanted.append(layout.CLIP)
     if "speech" in parts and layout.PROMPT_CACHE not in names:
-        wanted += [SPEECH_TOKENIZER, SPEAKER_ENCODER]
+        wanted += [layout.SPEECH_TOKENIZER, layout.SPEAKER_ENCODER]
     decoder = loading.choose_decoder(names, quant, repository) if "decoder" in parts else []
     return [name for name in wanted if name in names] + decoder
 

@@ -12,8 +12,7 @@ from omni_cpp._native import planning, runtime, text
 from omni_cpp.errors import ModelError
 from omni_cpp.media import Audio
 from omni_cpp.models import PART_FILES, locate
-from omni_cpp.models.default_voice import OFFICIAL_VOCABULARY_SIZE
-from omni_cpp.models.layout import CLIP, PROMPT_CACHE
+from omni_cpp.models.layout import CLIP, OFFICIAL_VOCABULARY_SIZE, PROMPT_CACHE
 
 CLIP_SAMPLES = 96_320  # the makers' default voice lasts 6.02 s
 SIGHT = {"side": 448, "patch": 14, "max_slices": 9, "rows_per_view": 64, "image_ids": True}

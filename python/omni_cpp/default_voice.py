@@ -11,12 +11,10 @@ from omni_cpp import cloning
 from omni_cpp._native import runtime
 from omni_cpp.errors import Error, ModelError
 from omni_cpp.media import Audio
-from omni_cpp.models.layout import CLIP, PROMPT_CACHE
+from omni_cpp.models.layout import CLIP, OFFICIAL_VOCABULARY_SIZE, PROMPT_CACHE
 from omni_cpp.models.repositories import cached_asset, fetch_asset
 from omni_cpp.models.sources import Location
 from omni_cpp.voice import Voice
-
-OFFICIAL_VOCABULARY_SIZE = 151_748
 
 _log = logging.getLogger("omni_cpp")
 
