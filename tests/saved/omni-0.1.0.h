@@ -2,11 +2,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum {
-  OMNI_DEFAULT = -1,
-  OMNI_INPUT_RATE = 16000,
-  OMNI_SPEECH_RATE = 24000
-};
+enum { OMNI_DEFAULT = -1, OMNI_INPUT_RATE = 16000, OMNI_SPEECH_RATE = 24000 };
 
 typedef int32_t omni_status;
 enum {
@@ -41,16 +37,16 @@ typedef struct omni_model_options {
 
 void omni_model_options_init(omni_model_options* options, size_t size);
 omni_status omni_model_load(const char* path, const omni_model_options* options,
-                                     omni_model** model);
+                            omni_model** model);
 void omni_model_free(omni_model* model);
 const char* omni_model_device(const omni_model* model);
 omni_status omni_model_tokenize(const omni_model* model, const char* text, int32_t special,
-                                         int32_t* tokens, size_t capacity, size_t* count);
+                                int32_t* tokens, size_t capacity, size_t* count);
 
 typedef struct omni_voice omni_voice;
 omni_status omni_voice_load(const char* path, omni_voice** voice);
 omni_status omni_voice_from_clip(const float* samples, size_t count, int32_t rate,
-                                          omni_voice** voice);
+                                 omni_voice** voice);
 void omni_voice_free(omni_voice* voice);
 
 typedef struct omni_message omni_message;
@@ -60,15 +56,13 @@ enum { OMNI_ROLE_SYSTEM = 0, OMNI_ROLE_USER = 1, OMNI_ROLE_ASSISTANT = 2 };
 omni_status omni_message_create(int32_t role, omni_message** message);
 void omni_message_free(omni_message* message);
 void omni_message_clear(omni_message* message);
-omni_status omni_message_add_text(omni_message* message, const char* text,
-                                           int32_t special);
-omni_status omni_message_add_rgb(omni_message* message, const uint8_t* pixels,
-                                          int32_t width, int32_t height, size_t stride,
-                                          int32_t max_slices);
+omni_status omni_message_add_text(omni_message* message, const char* text, int32_t special);
+omni_status omni_message_add_rgb(omni_message* message, const uint8_t* pixels, int32_t width,
+                                 int32_t height, size_t stride, int32_t max_slices);
 omni_status omni_message_add_pcm(omni_message* message, const float* samples, size_t count,
-                                          int32_t rate);
-omni_status omni_message_add_pcm16(omni_message* message, const int16_t* samples,
-                                            size_t count, int32_t rate);
+                                 int32_t rate);
+omni_status omni_message_add_pcm16(omni_message* message, const int16_t* samples, size_t count,
+                                   int32_t rate);
 
 typedef struct omni_session omni_session;
 
@@ -131,13 +125,11 @@ void omni_session_options_init(omni_session_options* options, size_t size);
 void omni_reply_options_init(omni_reply_options* options, size_t size);
 
 omni_status omni_session_open(const omni_model* model, const omni_session_options* options,
-                                       omni_session** session);
+                              omni_session** session);
 void omni_session_free(omni_session* session);
 enum { OMNI_WHOLE = 0, OMNI_CHUNK = 1, OMNI_LAST_CHUNK = 2 };
-omni_status omni_session_prefill(omni_session* session, const omni_message* message,
-                                          int32_t piece);
-omni_status omni_session_generate(omni_session* session,
-                                           const omni_reply_options* options);
+omni_status omni_session_prefill(omni_session* session, const omni_message* message, int32_t piece);
+omni_status omni_session_generate(omni_session* session, const omni_reply_options* options);
 
 enum {
   OMNI_EVENT_TEXT = 0,
@@ -173,12 +165,11 @@ typedef struct omni_utterance {
 omni_status omni_session_next(omni_session* session, const omni_event** event);
 omni_status omni_session_stats(omni_session* session, const omni_stats** stats);
 omni_status omni_session_transcript(omni_session* session, size_t index,
-                                             const omni_utterance** line);
+                                    const omni_utterance** line);
 void omni_session_interrupt(omni_session* session);
 omni_status omni_session_remember(omni_session* session, const char* note);
 omni_status omni_session_reset(omni_session* session, int32_t mode);
 omni_status omni_session_snapshot(omni_session* session);
 omni_status omni_session_restore(omni_session* session);
 omni_status omni_session_save(omni_session* session, const char* path);
-omni_status omni_session_resume(const omni_model* model, const char* path,
-                                         omni_session** session);
+omni_status omni_session_resume(const omni_model* model, const char* path, omni_session** session);
