@@ -32,7 +32,7 @@ def call(tiny, tmp_path, monkeypatch, capsys):
 
     def call(sounds, script, *flags):
         units = iter(script + "." * 100)
-        monkeypatch.setattr(omni.Session, "generate", lambda _: UNITS[next(units)])
+        monkeypatch.setattr(omni.Session, "generate", lambda _, **__: UNITS[next(units)])
         levels = np.repeat([0.1 * (each == "x") for each in sounds], 16000)
         write_audio("input.wav", levels * np.sin(np.arange(len(levels))), 16000)
         assert main(["duplex", "input.wav", *map(str, flags)]) == 0

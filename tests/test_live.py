@@ -20,7 +20,7 @@ import pytest
 import omni_cpp as omni
 from omni_cpp.cli import main, terminal
 from omni_cpp.live import call as call_module
-from omni_cpp.live import devices, eyes, pieces, recorder
+from omni_cpp.live import devices, eyes, recorder, turns
 from omni_cpp.live.ears import Ears, make_canceller
 
 PICTURE = np.zeros((28, 28, 3), np.uint8)
@@ -80,19 +80,20 @@ class Scripted:
     """Stands for a model and its session. Each of `replies` is a generator of events."""
 
     stats = SimpleNamespace(real_time_factor=0.5)
-    transcript = ()
+    transcript = tokens = ()
     _native = SimpleNamespace(catch_up=lambda: None)
 
     def __init__(self, call, *replies):
         self.call, self.replies, self.inputs, self.interruptions = call, list(replies), [], 0
 
     def session(self, mode, **options):
+        self.mode = mode
         return nullcontext(self)
 
-    def prefill(self, *parts, chunk, last):
+    def prefill(self, *parts, chunk=False, last=False):
         self.inputs.append((parts, chunk, last))
 
-    def generate(self):
+    def generate(self, **options):
         yield from self.replies.pop(0)
         if not self.replies:
             self.call.hang_up()
@@ -213,11 +214,14 @@ def test_streaming_takes_turns_and_a_voice_interrupts(card, monkeypatch):
 
 
 def test_a_turn_that_never_pauses_is_ended():
-    backlog = pieces.Backlog(100)
-    pieces.Turns(backlog, lambda _: 1, 0.7, lambda: None).push(np.ones(62 * 16000, np.float32))
-    taken = iter(lambda: backlog.get(0), None)
+    cutter, taken = turns.Turns(lambda _: 1, 0.7, lambda: None), []
+    for _ in range(2):
+        cutter.post(np.ones(31 * 16000, np.float32))
+        taken += iter(lambda: cutter.take(0), None)
     marks = [(index, each.first) for index, each in enumerate(taken) if each.first or each.last]
     assert marks == [(0, True), (59, False), (60, True)]
+    cutter.post(np.ones(65 * 16000, np.float32))
+    assert (cutter.waiting_seconds, cutter.dropped_seconds) == (60, 5)
 
 
 @pytest.mark.parametrize("head_start", [0, 20])

@@ -22,6 +22,7 @@ TOPICS = {
     "Input": "Image Audio Video EncodedImage EncodedAudio example",
     "Results": "Reply Event Text Reasoning Speech Listen TurnEnd Stats Utterance",
     "Live calls": "talk Call CallStatus sound_devices SoundDevice",
+    "Driving a duplex call": "DuplexDriver AsyncDuplexDriver Mailbox Second",
     "Planning": "plan Plan InputPlan Span Memory",
     "Errors": "Error ModelError MediaError DeviceError ContextFull",
 }

@@ -1,5 +1,6 @@
 """A native runtime for MiniCPM-o 4.5, the model that sees, hears and speaks at the same time."""
 
+from omni_cpp.duplex import AsyncDuplexDriver, DuplexDriver, Mailbox, Second
 from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import ContextFull, DeviceError, Error, MediaError, ModelError
 from omni_cpp.events import (
@@ -26,8 +27,9 @@ from omni_cpp.voice import Voice
 __version__ = "0.1.0"
 
 __all__ = [
-    "Audio", "Call", "CallStatus", "ContextFull", "DeviceError", "EncodedAudio", "EncodedImage",
-    "Error", "Event", "Forgot", "Image", "Listen", "MediaError", "Model", "ModelError", "Plan",
-    "Reasoning", "Reply", "Sampling", "Session", "SoundDevice", "Speech", "Stats", "Text",
-    "TurnEnd", "Utterance", "Video", "Voice", "Window", "example", "plan", "sound_devices", "talk",
+    "AsyncDuplexDriver", "Audio", "Call", "CallStatus", "ContextFull", "DeviceError",
+    "DuplexDriver", "EncodedAudio", "EncodedImage", "Error", "Event", "Forgot", "Image", "Listen",
+    "Mailbox", "MediaError", "Model", "ModelError", "Plan", "Reasoning", "Reply", "Sampling",
+    "Second", "Session", "SoundDevice", "Speech", "Stats", "Text", "TurnEnd", "Utterance", "Video",
+    "Voice", "Window", "example", "plan", "sound_devices", "talk",
 ]  # fmt: skip

@@ -6,27 +6,14 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
 
-from omni_cpp import (
-    Audio,
-    Error,
-    Forgot,
-    Image,
-    Listen,
-    Session,
-    Speech,
-    Text,
-    TurnEnd,
-    Video,
-    Window,
-)
+from omni_cpp import Audio, DuplexDriver, Error, Image, Second, Speech, Video, Window
 from omni_cpp.cli import common, signals
 from omni_cpp.cli.speech_file import SpeechFile
-from omni_cpp.events import SAMPLE_RATE
 from omni_cpp.examples import resolve
 from omni_cpp.media.pcm import RATE
 
@@ -35,8 +22,6 @@ PATIENCE_SECONDS = 10
 TAIL_SECONDS = 60
 AUDIBLE_PEAK = 0.003  # -50 dBFS
 FORCED_UNITS = 3  # the default of `Sampling.force_listen_count`
-
-Second = tuple[Image | Audio, ...]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,47 +47,32 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 @dataclass
-class Unit:
-    """What the model did in one second of the call."""
-
-    second: int
-    listen: bool = False
-    text: str = ""
-    end_of_turn: bool = False
-    reason: str | None = None  # why the turn ended
-    forgot: int = 0  # tokens that left the context
-    speech_seconds: float = 0
-    tokens: list[int] = field(default_factory=list)
-    seconds: float = 0  # of computing
-
-    @property
-    def leaves_turn_open(self) -> bool:
-        return not (self.listen or self.end_of_turn)
-
-
-@dataclass
 class Progress:
     """The call so far."""
 
-    units: list[Unit] = field(default_factory=list)
+    units: dict[int, Second] = field(default_factory=dict)  # by their time in the input
     input_seconds: int = 0
     tail_seconds: int = 0
     last_sound: int | None = None  # the input's last second that is not silent
 
     @property
+    def latest(self) -> Second:
+        return next(reversed(self.units.values()))
+
+    @property
     def has_had_its_turn(self) -> bool:
         """Whether the model spoke after the input's last sound, and has finished."""
         last = self.input_seconds - 1 if self.last_sound is None else self.last_sound
-        spoke = any(not unit.listen for unit in self.units if unit.second > last)
-        return spoke and not self.units[-1].leaves_turn_open
+        spoke = any(not unit.listen for time, unit in self.units.items() if time > last)
+        return spoke and not self.latest.leaves_turn_open
 
     @property
     def forgotten_tokens(self) -> int:
-        return sum(unit.forgot for unit in self.units)
+        return sum(unit.forgot for unit in self.units.values())
 
     @property
     def real_time_factor(self) -> float:
-        return fmean(unit.seconds for unit in self.units) if self.units else 0.0
+        return fmean(map(_cost, self.units.values())) if self.units else 0.0
 
 
 def run(options: Namespace) -> None:
@@ -129,16 +99,20 @@ def run(options: Namespace) -> None:
                 context=options.context,
                 max_slices=options.max_slices,
                 seed=options.seed,
-            ) as call,
+            ) as session,
         ):
-            for second, parts in enumerate(_seconds(video, options.tail, progress)):
+            driver = DuplexDriver(session)
+            for time, parts in enumerate(_seconds(video, options.tail, progress)):
                 if parts:
-                    call.prefill(*parts)
-                    progress.units.append(unit := Unit(second))
-                    _answer(call, unit, speech)
+                    driver.mailbox.post(*parts)
+                    events = driver.step()
+                    progress.units[time] = driver.second  # now, since a signal may cut it short
+                    for event in events:
+                        if isinstance(event, Speech):
+                            speech.add(event.samples)
                     if not options.json:
-                        _show(unit)
-                speech.fill_to(second + 1)
+                        _show(time, driver.second.text)
+                speech.fill_to(time + 1)
     except (KeyboardInterrupt, signals.Terminated):
         if options.json:  # which has not shown a word yet
             with suppress(OSError):
@@ -147,7 +121,9 @@ def run(options: Namespace) -> None:
     _report(progress, model.device, options)
 
 
-def _seconds(video: Video, tail: int | None, progress: Progress) -> Iterator[Second]:
+def _seconds(
+    video: Video, tail: int | None, progress: Progress
+) -> Iterator[tuple[Image | Audio, ...]]:
     """The input, and then its last frame in silence until the model has had its turn."""
     frame: list[Image] = []
     for second, parts in enumerate(video.seconds()):
@@ -164,30 +140,18 @@ def _seconds(video: Video, tail: int | None, progress: Progress) -> Iterator[Sec
             return
         progress.tail_seconds += 1
         yield (*frame, Audio(np.zeros(RATE, np.float32)))
-        listened += progress.units[-1].listen
+        listened += progress.latest.listen
 
 
-def _answer(call: Session, unit: Unit, speech: SpeechFile) -> None:
-    for event in call.generate():
-        match event:
-            case Text(text=text):
-                unit.text += text
-            case Speech(samples=samples):
-                speech.add(samples)
-                unit.speech_seconds += len(samples) / SAMPLE_RATE
-            case Forgot(tokens=tokens):
-                unit.forgot += tokens
-            case Listen():
-                unit.listen = True
-            case TurnEnd(reason=reason):
-                unit.end_of_turn, unit.reason = True, reason
-    unit.tokens, unit.seconds = call.tokens, call.stats.total
+def _show(time: int, text: str) -> None:
+    if text:
+        words = common.harmless(text) if sys.stdout.isatty() else text
+        print(f"[{_clock(time)}] {words}", flush=True)
 
 
-def _show(unit: Unit) -> None:
-    if unit.text:
-        words = common.harmless(unit.text) if sys.stdout.isatty() else unit.text
-        print(f"[{_clock(unit.second)}] {words}", flush=True)
+def _cost(unit: Second) -> float:
+    """Seconds of computing."""
+    return unit.stats.total if unit.stats else 0
 
 
 def _clock(second: int) -> str:
@@ -204,9 +168,9 @@ def _report(progress: Progress, device: str, options: Namespace) -> None:
         tail = f" and {progress.tail_seconds} s of silence" if progress.tail_seconds else ""
         length = f"{progress.input_seconds} s of input{tail}"
         common.tell(f"{length} on {device}, at {progress.real_time_factor:.2f} s for each")
-        if first := next((unit for unit in progress.units if unit.forgot), None):
+        if slides := [time for time, unit in progress.units.items() if unit.forgot]:
             common.tell(
-                f"omni-cpp: from {_clock(first.second)} on, the model forgot the call's oldest "
+                f"omni-cpp: from {_clock(slides[0])} on, the model forgot the call's oldest "
                 f"{progress.forgotten_tokens:,} tokens; --context and --window decide what it keeps"
             )
     if notice and not (options.json and outcome == "text_only"):  # which a script has asked for
@@ -215,13 +179,13 @@ def _report(progress: Progress, device: str, options: Namespace) -> None:
 
 def _judge(progress: Progress, options: Namespace) -> tuple[str, str | None]:
     """The call's outcome and, unless the model spoke and finished, its cause and cure."""
-    units = progress.units
+    units = progress.units.values()
     more_time = f"give it time with --tail {2 * progress.tail_seconds + 20}"
     forced = FORCED_UNITS if options.force_listen_count is None else options.force_listen_count
-    if units and units[-1].leaves_turn_open:
+    if units and progress.latest.leaves_turn_open:
         return "cut", f"the call ended with the model in the middle of its turn; {more_time}"
-    if cut := next((unit for unit in units if unit.reason == "limit"), None):
-        cause = f"the model's speech ran on, and was cut at a limit at {_clock(cut.second)}"
+    if cuts := [time for time, unit in progress.units.items() if unit.reason == "limit"]:
+        cause = f"the model's speech ran on, and was cut at a limit at {_clock(cuts[0])}"
         return "cut", f"{cause}; try another --seed"
     if any(unit.text.strip() for unit in units):
         if options.speak is None or any(unit.speech_seconds for unit in units):
@@ -240,7 +204,7 @@ def _judge(progress: Progress, options: Namespace) -> tuple[str, str | None]:
 
 
 def _print_result(progress: Progress, device: str, outcome: str, notice: str | None) -> None:
-    units = progress.units
+    units = progress.units.values()
     common.print_json(
         {
             "text": "".join(unit.text for unit in units),
@@ -252,6 +216,20 @@ def _print_result(progress: Progress, device: str, outcome: str, notice: str | N
             "forgotten_tokens": progress.forgotten_tokens,
             "device": device,
             "real_time_factor": progress.real_time_factor,
-            "units": [asdict(unit) for unit in units],
+            "units": [_describe(time, unit) for time, unit in progress.units.items()],
         }
     )
+
+
+def _describe(time: int, unit: Second) -> dict[str, object]:
+    return {
+        "second": time,
+        "listen": unit.listen,
+        "text": unit.text,
+        "end_of_turn": unit.reason is not None,
+        "reason": unit.reason,
+        "forgot": unit.forgot,
+        "speech_seconds": unit.speech_seconds,
+        "tokens": unit.tokens,
+        "seconds": _cost(unit),
+    }

@@ -7,33 +7,32 @@ import math
 import os
 import queue
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from omni_cpp.duplex import DuplexDriver, Mailbox
 from omni_cpp.errors import Error
-from omni_cpp.events import Event, Speech, TurnEnd, Utterance
+from omni_cpp.events import Event, Utterance
 from omni_cpp.live import devices, eyes
 from omni_cpp.live.ears import Ears, make_canceller
-from omni_cpp.live.pieces import MAX_TURN_SECONDS, Backlog, Piece, Seconds, Turns, make_detector
 from omni_cpp.live.playback import Playback
 from omni_cpp.live.recorder import recording
+from omni_cpp.live.turns import Turns, make_detector
 from omni_cpp.media import Audio, Image, check_audio_name
 from omni_cpp.media.pcm import RATE, Samples
 from omni_cpp.model import Model
 from omni_cpp.options import choose
 from omni_cpp.session import Session
 
-# Seconds of sound that may wait for the model. A turn is worth waiting for, however long.
-BACKLOG_LIMITS = {"duplex": 3, "streaming": MAX_TURN_SECONDS}
-# A turn's first sound waits this long, so that a later second may take longer to make.
-LEAD_SECONDS = 0.2
+MAX_WAITING_SECONDS = 3  # of a duplex call's sound, past which the oldest is dropped
 FRAME_RETRY_SECONDS = 60
 STALL_SECONDS = 10  # without a block, after which a device counts as lost
 _POLL_SECONDS = 0.05
+_CURES_FOR_SLOWNESS = {"duplex": "try the streaming mode", "streaming": "use a faster device"}
 
 _log = logging.getLogger("omni_cpp")
 
@@ -73,7 +72,7 @@ class Call:
         pause: float = 0.7,
         **session_options: Any,
     ) -> None:
-        self._backlog = Backlog(choose("mode", mode, BACKLOG_LIMITS))
+        self._cure_for_slowness = choose("mode", mode, _CURES_FOR_SLOWNESS)
         if screen and camera is not None:
             raise Error("a call shows either a camera or the screen; choose one")
         if not (isinstance(pause, int | float) and 0.1 <= pause <= 10):
@@ -90,10 +89,10 @@ class Call:
             self._open_eyes(trial)
         self._session_options: dict[str, Any] = {"speak": True} | session_options
         self._canceller = make_canceller(cancel_echo)
-        self._cutter = (
-            Seconds(self._backlog)
+        self._inbox = (
+            Mailbox(max_waiting_seconds=MAX_WAITING_SECONDS)
             if mode == "duplex"
-            else Turns(self._backlog, make_detector(), pause, self.interrupt)
+            else Turns(make_detector(), pause, self.interrupt)
         )
         self._playback = Playback(self.speaker.rate)
         self._blocks: queue.SimpleQueue[tuple[str, Samples]] = queue.SimpleQueue()
@@ -101,14 +100,12 @@ class Call:
         self._failure: Exception | None = None
         self._lock = threading.RLock()  # guards the next two
         self._session: Session | None = None
-        self._is_replying = False
+        self._is_replying = False  # in streaming
 
-        self._is_in_turn = False  # the model's
         self._level = -math.inf
         self._heard_samples = 0
         self._factor: float | None = None
         self._dropped_frames = 0
-        self._frames_resume_at = 0.0
         self._told: set[str] = set()
 
     @property
@@ -118,11 +115,11 @@ class Call:
             state = "speaking"
         elif self._user_is_talking:
             state = "hearing"
-        elif self._mode == "streaming" and self._is_replying:
+        elif self._is_replying:
             state = "thinking"
         else:
             state = "listening"
-        waiting, dropped = len(self._backlog), self._backlog.dropped
+        waiting, dropped = self._inbox.waiting_seconds, self._inbox.dropped_seconds
         return CallStatus(
             state, self._level, self._seconds, self._factor, waiting, dropped, self._dropped_frames
         )
@@ -156,9 +153,15 @@ class Call:
             try:
                 if on_start:
                     on_start()
-                while not self._ended.is_set():
-                    if piece := self._backlog.get(_POLL_SECONDS):
-                        self._answer(session, piece, look, on_event)
+                if isinstance(self._inbox, Mailbox):
+                    events = self._drive(DuplexDriver(session, self._inbox), look)
+                else:
+                    events = self._take_turns(session, self._inbox, look)
+                with closing(events):
+                    for event in events:
+                        self._playback.follow(event)
+                        if on_event:
+                            on_event(event)
             finally:
                 self.hang_up()
                 listener.join()
@@ -172,8 +175,9 @@ class Call:
         """Silences the model at once, and makes it yield. Safe from any thread."""
         with self._lock:
             self._playback.drop()
-            # Between two streamed replies, an interruption would be kept for the next.
-            if self._session and (self._mode == "duplex" or self._is_replying):
+            if self._session and isinstance(self._inbox, Mailbox):
+                self._inbox.interrupt()
+            elif self._session and self._is_replying:  # or it would be kept for the next reply
                 self._session.interrupt()
 
     def hang_up(self) -> None:
@@ -190,7 +194,7 @@ class Call:
 
     @property
     def _user_is_talking(self) -> bool:
-        return isinstance(self._cutter, Turns) and self._cutter.is_open
+        return isinstance(self._inbox, Turns) and self._inbox.is_open
 
     def _fail(self, error: Exception) -> None:
         if not self._ended.is_set():
@@ -249,60 +253,63 @@ class Call:
             elif source == "microphone":
                 heard, played = ears.heard(block)
                 record(heard, played)
-                self._cutter.push(heard)
+                self._inbox.post(heard)
                 self._heard_samples += len(heard)
                 if len(heard):
                     level = 10 * math.log10(max(float(np.mean(heard**2)), 1e-10))
                     self._level = max(level, self._level - 1)  # falls slowly enough to read
 
-    def _answer(
-        self,
-        session: Session,
-        piece: Piece,
-        look: eyes.Look | None,
-        on_event: Callable[[Event], object] | None,
-    ) -> None:
-        began = self._seconds
-        is_duplex = self._mode == "duplex"
-        if self._backlog.dropped:
-            cure = "try the streaming mode" if is_duplex else "use a faster device"
-            self._tell_once(f"this machine is too slow for the call, so sound is dropped; {cure}")
-        if is_duplex:
-            self._playback.resume()
-        frames = self._see(look) if look and (is_duplex or piece.first) else []
-        session.prefill(*frames, Audio(piece.samples), chunk=not is_duplex, last=piece.last)
-        with self._lock:
-            turn_is_over = piece.last and not (self._user_is_talking or self._backlog)
-            if self._ended.is_set() or not (is_duplex or turn_is_over):
-                return
-            self._is_replying = True
-            if not is_duplex:
+    def _drive(self, driver: DuplexDriver, look: eyes.Look | None) -> Generator[Event]:
+        frames_resume_at = 0.0
+        while not self._ended.is_set():
+            if not driver.wait(_POLL_SECONDS):
+                continue
+            began = self._seconds
+            self._tell_of_lost_sound()
+            has_time = driver.mailbox.waiting_seconds == 1 and began >= frames_resume_at
+            frames = self._see(look, has_time)
+            driver.mailbox.post(*frames)
+            with self._lock:
+                if self._ended.is_set():
+                    return
                 self._playback.resume()
-        for event in session.generate():
-            self._play(event)
-            if on_event:
-                on_event(event)
-        with self._lock:
-            self._is_replying = False
-        self._factor = session.stats.real_time_factor
-        if is_duplex and frames and self._seconds - began > self._backlog.limit:
-            self._frames_resume_at = self._seconds + FRAME_RETRY_SECONDS  # each would cost sound
+            yield from driver.step()
+            self._factor = stats.real_time_factor if (stats := driver.second.stats) else None
+            if frames and self._seconds - began > MAX_WAITING_SECONDS:  # each would cost sound
+                frames_resume_at = self._seconds + FRAME_RETRY_SECONDS
 
-    def _see(self, look: eyes.Look) -> list[Image]:
-        if not self._backlog and self._seconds >= self._frames_resume_at:
+    def _take_turns(
+        self, session: Session, turns: Turns, look: eyes.Look | None
+    ) -> Generator[Event]:
+        while not self._ended.is_set():
+            if not (piece := turns.take(_POLL_SECONDS)):
+                continue
+            self._tell_of_lost_sound()
+            frames = self._see(look, has_time=not turns.waiting_seconds) if piece.first else []
+            session.prefill(*frames, Audio(piece.samples), chunk=True, last=piece.last)
+            with self._lock:
+                if self._ended.is_set() or not piece.last or turns.is_open or turns.waiting_seconds:
+                    continue
+                self._is_replying = True
+                self._playback.resume()
+            yield from session.generate()
+            with self._lock:
+                self._is_replying = False
+            self._factor = session.stats.real_time_factor
+
+    def _see(self, look: eyes.Look | None, has_time: bool) -> list[Image]:
+        if look is None:
+            return []
+        if has_time:
             return eyes.to_frames(look())
         self._dropped_frames += 1
         self._tell_once("this machine is falling behind, so frames are dropped to keep the sound")
         return []
 
-    def _play(self, event: Event) -> None:
-        if isinstance(event, Speech):
-            self._playback.add(event.samples, 0 if self._is_in_turn else LEAD_SECONDS)
-            self._is_in_turn = True
-        elif isinstance(event, TurnEnd):
-            self._is_in_turn = False
-            if event.reason == "interrupted":
-                self._playback.drop()
+    def _tell_of_lost_sound(self) -> None:
+        if self._inbox.dropped_seconds:
+            cause = "this machine is too slow for the call, so sound is dropped"
+            self._tell_once(f"{cause}; {self._cure_for_slowness}")
 
     def _tell_once(self, message: str) -> None:
         if message not in self._told:

@@ -7,8 +7,11 @@ from collections import deque
 
 import numpy as np
 
-from omni_cpp.events import SAMPLE_RATE
+from omni_cpp.events import SAMPLE_RATE, Event, Listen, Speech, TurnEnd
 from omni_cpp.media.pcm import NO_SAMPLES, Resampler, Samples, with_length
+
+# A turn's first sound waits this long, so that a later second may take longer to make.
+LEAD_SECONDS = 0.2
 
 
 class Playback:
@@ -20,12 +23,23 @@ class Playback:
         self._lock = threading.Lock()
         self._queue: deque[Samples] = deque()
         self._is_muted = False
+        self._lead_seconds = LEAD_SECONDS
 
     @property
     def is_playing(self) -> bool:
         return bool(self._queue)
 
-    def add(self, speech: Samples, lead_seconds: float = 0) -> None:
+    def follow(self, event: Event) -> None:
+        """Plays the model's speech, and stops when it is interrupted."""
+        if isinstance(event, Speech):
+            self.add(event.samples, self._lead_seconds)
+            self._lead_seconds = 0
+        elif isinstance(event, TurnEnd | Listen):
+            self._lead_seconds = LEAD_SECONDS
+            if event == TurnEnd("interrupted"):
+                self.drop()
+
+    def add(self, speech: Samples, lead_seconds: float) -> None:
         """Queues speech at 24 kHz. If nothing is playing, it starts after `lead_seconds`."""
         samples = self._resampler.push(speech)
         with self._lock:

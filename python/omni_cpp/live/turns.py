@@ -1,11 +1,11 @@
-"""The user's sound, cut into the seconds that the model takes, and their queue."""
+"""For the streaming mode: the user's turns, found by a voice detector and cut into seconds."""
 
 from __future__ import annotations
 
 import importlib
-import threading
-from collections import deque
+import queue
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,49 +23,11 @@ _LEAD_SAMPLES = RATE // 2  # kept from before a turn was noticed
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """One second. In streaming it may be the first or the last of a turn."""
+    """One second of a turn."""
 
     samples: Samples
-    first: bool = False
-    last: bool = False
-
-
-class Backlog:
-    """Seconds that wait for the model. Past `limit` of them, the oldest is dropped."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.dropped = 0
-        self._pieces: deque[Piece] = deque(maxlen=limit)
-        self._changed = threading.Condition()
-
-    def __len__(self) -> int:
-        return len(self._pieces)
-
-    def put(self, piece: Piece) -> None:
-        with self._changed:
-            self.dropped += len(self._pieces) == self.limit
-            self._pieces.append(piece)
-            self._changed.notify()
-
-    def get(self, timeout: float) -> Piece | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._pieces, timeout)
-            return self._pieces.popleft() if self._pieces else None
-
-
-class Seconds:
-    """For duplex: every second is a piece."""
-
-    def __init__(self, backlog: Backlog) -> None:
-        self._backlog = backlog
-        self._held = NO_SAMPLES
-
-    def push(self, samples: Samples) -> None:
-        self._held = np.concatenate([self._held, samples])
-        while len(self._held) >= RATE:
-            self._backlog.put(Piece(self._held[:RATE]))
-            self._held = self._held[RATE:]
+    first: bool
+    last: bool
 
 
 def make_detector() -> Callable[[Samples], float]:
@@ -78,17 +40,17 @@ def make_detector() -> Callable[[Samples], float]:
 
 
 class Turns:
-    """For streaming: only speech makes pieces, and a pause of `pause` seconds ends a turn."""
+    """Only speech makes pieces, and `pause` seconds of quiet end a turn.
+
+    A whole turn may wait for the model. Past that, the oldest piece is dropped.
+    """
 
     def __init__(
-        self,
-        backlog: Backlog,
-        detector: Callable[[Samples], float],
-        pause: float,
-        on_start: Callable[[], None],
+        self, detector: Callable[[Samples], float], pause: float, on_start: Callable[[], None]
     ) -> None:
         self.is_open = False
-        self._backlog = backlog
+        self.dropped_seconds = 0
+        self._pieces: queue.SimpleQueue[Piece] = queue.SimpleQueue()
         self._detector = detector
         self._pause_windows = pause * RATE / _WINDOW_SAMPLES
         self._on_start = on_start
@@ -96,7 +58,16 @@ class Turns:
         self._contrary_windows = 0  # in a row: voiced outside a turn, or quiet inside one
         self._seconds = 0  # of this turn, so far
 
-    def push(self, samples: Samples) -> None:
+    @property
+    def waiting_seconds(self) -> int:
+        return self._pieces.qsize()
+
+    def take(self, timeout: float) -> Piece | None:
+        with suppress(queue.Empty):
+            return self._pieces.get(timeout=timeout)
+        return None
+
+    def post(self, samples: Samples) -> None:
         self._unjudged = np.concatenate([self._unjudged, samples])
         while len(self._unjudged) >= _WINDOW_SAMPLES:
             window, self._unjudged = np.split(self._unjudged, [_WINDOW_SAMPLES])
@@ -121,6 +92,8 @@ class Turns:
         if ends:  # before the piece is seen, so that whoever takes it finds the turn over
             self.is_open, self._contrary_windows = False, 0
         if ends or is_full:
-            self._backlog.put(Piece(with_length(self._held, RATE), self._seconds == 0, ends))
+            self._pieces.put(Piece(with_length(self._held, RATE), self._seconds == 0, ends))
             self._held = self._held[RATE:]
             self._seconds += 1
+            if self.waiting_seconds > MAX_TURN_SECONDS and self.take(0):
+                self.dropped_seconds += 1

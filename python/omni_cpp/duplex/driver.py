@@ -1,0 +1,135 @@
+"""The one place where a second of a call is run.
+
+It is written for a session whose methods are awaited. blocking.py runs the same code on a plain
+`Session`, with no event loop.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Protocol
+
+from omni_cpp.duplex.mailbox import Mail, Mailbox, Sound
+from omni_cpp.duplex.second import Second
+from omni_cpp.errors import Error
+from omni_cpp.events import Event, Listen, Speech, Stats, Text, TurnEnd
+from omni_cpp.media import Audio
+from omni_cpp.parts import Part
+
+# A second is due a second after it arrives. A source that runs ahead of the clock gets later and
+# later deadlines, and past this lead none, so that it cannot starve other calls. Deadlines move a
+# little slower than the clock, so that a lead wears off.
+MAX_LEAD_SECONDS = 4
+DEADLINE_STEP = 0.9
+
+
+class AwaitedSession(Protocol):
+    """What the driver needs of a session."""
+
+    @property
+    def mode(self) -> str: ...
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def stats(self) -> Stats: ...
+    async def prefill(self, *parts: Part) -> None: ...
+    async def remember(self, text: str) -> None: ...
+    def generate(
+        self, *, force_listen: bool, max_tokens: int | None
+    ) -> AsyncGenerator[Event, None]: ...
+    def interrupt(self) -> None: ...
+    def set_deadline(self, seconds: float | None) -> None: ...
+
+
+class AsyncDuplexDriver:
+    """`DuplexDriver` for asyncio, on a session of an `Engine`, whose deadlines it sets."""
+
+    def __init__(
+        self,
+        session: AwaitedSession,
+        mailbox: Mailbox | None = None,
+        *,
+        max_turn_tokens: int | None = None,
+        max_unit_tokens: int = 20,
+    ) -> None:
+        if session.mode != "duplex":
+            raise Error(f'a driver cannot run a {session.mode} session; open one in "duplex"')
+        if not (max_turn_tokens is None or max_turn_tokens >= 1):
+            raise Error(f"max_turn_tokens cannot be {max_turn_tokens!r}; use 1 or more")
+        self.mailbox = mailbox or Mailbox()
+        self.mailbox._interrupt = session.interrupt
+        self.second = Second()
+        self._session = session
+        self._max_turn_tokens, self._max_unit_tokens = max_turn_tokens, max_unit_tokens
+        self._turn_tokens = 0  # of text, in the turn that the model is speaking
+        self._due = -math.inf  # the latest second's deadline, by time.monotonic
+
+    async def wait(self) -> bool:
+        """Waits for a second of sound. False once the mailbox is closed and has none left."""
+        return await self.mailbox._wait_in_task()
+
+    def step(self) -> AsyncGenerator[Event, None]:
+        """Runs one second on what the mailbox holds, and yields its events as they are made."""
+        self.second = Second()
+        return self._run(self.second)
+
+    async def _run(self, second: Second) -> AsyncGenerator[Event, None]:
+        sound, mail = self.mailbox._take()
+        arrival = sound.arrival if sound else time.monotonic()
+        due = self._set_deadline(arrival)
+        await self._feed(sound, mail)
+        async with aclosing(self._generate(mail.force_listen)) as events:
+            async for event in events:
+                second._add(event)
+                if isinstance(event, Speech):  # which must play while any more is made
+                    self._account(second, arrival, due)
+                yield event
+        self._account(second, arrival, due)
+
+    def _set_deadline(self, arrival: float) -> float:
+        due = max(arrival + 1, self._due + DEADLINE_STEP)
+        seconds = due - time.monotonic()
+        if seconds <= MAX_LEAD_SECONDS:
+            self._due = due
+            self._session.set_deadline(seconds)
+        return due
+
+    def _account(self, second: Second, arrival: float, due: float) -> None:
+        if second.latency is None:
+            now = time.monotonic()
+            second.latency, second.lateness = now - arrival, max(0, now - due)
+        second.tokens, second.stats = self._session.tokens, self._session.stats
+
+    async def _feed(self, sound: Sound | None, mail: Mail) -> None:
+        """A note, text or frames that the session refuses are dropped. All else waits on."""
+        try:
+            while mail.notes:
+                await self._session.remember(mail.notes.pop(0))
+            heard = [Audio(sound.samples)] if sound else []
+            typed = ["\n".join(mail.lines)] if mail.lines else []
+            frames, mail.frames, mail.lines = mail.frames, [], []
+            await self._session.prefill(*frames, *heard, *typed)
+        except Error:
+            self._session.set_deadline(None)
+            self.mailbox._put_back(sound, mail)
+            raise
+
+    async def _generate(self, force_listen: bool) -> AsyncGenerator[Event, None]:
+        """A turn that has used up its tokens is made to listen, and ends as "limit"."""
+        max_tokens, is_cut = None, False
+        if self._max_turn_tokens:
+            left = self._max_turn_tokens - self._turn_tokens
+            is_cut = left <= 0 and not force_listen
+            # A second's first token, <|speak|>, is not said. Its own limit counts a closer too.
+            max_tokens = left + 1 if left + 2 < self._max_unit_tokens else None
+        events = self._session.generate(force_listen=force_listen or is_cut, max_tokens=max_tokens)
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, Text):
+                    self._turn_tokens += len(event.tokens)
+                elif isinstance(event, Listen | TurnEnd):
+                    self._turn_tokens = 0
+                yield TurnEnd("limit") if is_cut and isinstance(event, TurnEnd) else event
