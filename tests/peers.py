@@ -4,7 +4,6 @@ import importlib.metadata
 from pydoc_data.topics import topics
 
 import kit
-import llama_cpp
 import numpy as np
 import PIL.Image
 import torch
@@ -168,6 +167,8 @@ def our_logits(model, tokens, step):
 
 
 def llama_cpp_logits(path, tokens, step):
+    import llama_cpp  # its build takes minutes, so only the slow tests need it
+
     model = llama_cpp.Llama(
         str(path),
         n_ctx=len(tokens),

@@ -143,6 +143,7 @@ def smollm_q4(smollm, tmp_path_factory):
 
 
 @pytest.mark.trained
+@pytest.mark.slow
 def test_llama_cpp_answers_with_our_smollm(smollm_q4):
     llama_cpp = pytest.importorskip("llama_cpp")
     assert smollm_q4.name == "SmolLM2-135M-Instruct-Q4_K_M.gguf"
@@ -155,6 +156,7 @@ def test_llama_cpp_answers_with_our_smollm(smollm_q4):
 
 
 @pytest.mark.trained
+@pytest.mark.slow
 def test_llama_cpp_picks_the_same_types_for_smollm(smollm, smollm_q4, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
     source, theirs = (

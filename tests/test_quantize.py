@@ -117,6 +117,7 @@ def test_bad_input_is_refused(values, type_id, message):
 
 
 @pytest.mark.trained
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("kind", ["normal", "heavy tails", "small"])
 def test_the_error_is_on_a_par_with_llama_cpp(stored, kind):

@@ -17,7 +17,7 @@ QUESTION = "What is the capital of France?"
 
 @pytest.fixture(scope="module")
 def peers():
-    for name in ("torch", "transformers", "llama_cpp", "skimage"):
+    for name in ("torch", "transformers", "skimage"):
         pytest.importorskip(name, reason="install the extra `trained`")
     import peers
 
@@ -122,8 +122,10 @@ def test_smollm_greedy_text_matches_transformers(peers, smollm, smollm_exact, sm
     assert smollm_exact.chat(messages, sampling=greedy, max_tokens=32).text == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [128, 1], ids=["prefill", "decode"])
 def test_fast_smollm_is_near_llama_cpp(peers, smollm_quantized, load, step):
+    pytest.importorskip("llama_cpp")
     ours, theirs = peers.divergences(smollm_quantized, 128, step, load)
     assert ours <= peers.DECODER_BOUND * theirs
 
