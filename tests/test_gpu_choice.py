@@ -84,7 +84,7 @@ def test_auto_takes_a_usable_card_and_says_so(chat):
 @pytest.mark.parametrize(
     ("card", "cause"),
     [
-        ("cards=0", "no card is present"),
+        ("cards=0", "no GPU is present"),
         ("capability=75", "compute capability 7.5"),
         ("faulty=1", "failed its self-check: tensor-core products"),
     ],

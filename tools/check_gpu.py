@@ -1,4 +1,4 @@
-"""Checks the CUDA backend on this machine's card, and writes one report.
+"""Checks the CUDA backend on this machine's GPU, and writes one report.
 
 It downloads nothing. It needs nvcc, CMake, ninja, pybind11, scikit-build-core, numpy, Pillow,
 pytest and gguf; wheels of any that are missing can be brought along in a folder.
@@ -167,7 +167,7 @@ class Checker:
 
     def sanitizer(self) -> str | None:
         if self.emulated or not shutil.which("compute-sanitizer"):
-            return "skipped, since it needs a card and compute-sanitizer"
+            return "skipped, since it needs a GPU and compute-sanitizer"
         self.build_modules("test_cuda")
         for tool in ("memcheck", "racecheck", "synccheck"):
             flags = ["--tool", tool, "--error-exitcode", "1"]

@@ -68,7 +68,7 @@ int read_settings() {
     }
   }
   has_faulty_mma = emulator.settings["faulty"] != 0;
-  return emulator.settings["cards"] > 0 ? kSuccess : refuse(kNoDevice, "no card is present");
+  return emulator.settings["cards"] > 0 ? kSuccess : refuse(kNoDevice, "no GPU is present");
 }
 
 // Runs a call that needs a current context.

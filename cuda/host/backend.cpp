@@ -108,7 +108,7 @@ Gpu::Gpu(const Options& options)
   const CardInfo& info = card_->info();
   OMNI_REQUIRE(info.major >= kOldestMajor, kDevice, info.name, " has compute capability ",
                info.major, ".", info.minor, ", and ", kOldestMajor,
-               ".0 is needed; use an Ampere card or a later one");
+               ".0 is needed; use an Ampere GPU or a later one");
   multiprocessors = info.multiprocessors;
   kernels_ = std::make_shared<Kernels>(*card_, &load_module(platform_));
 }

@@ -29,7 +29,7 @@ int count_cards(const Driver& driver) {
 Card::Card(const Driver& driver, int index) : driver_(driver), info_{index} {
   const int count = count_cards(driver);
   OMNI_REQUIRE(index < count, kDevice, "there is no cuda:", index, ", since the driver shows ",
-               count, count == 1 ? " card" : " cards", "; they are counted from 0");
+               count, count == 1 ? " GPU" : " GPUs", "; they are counted from 0");
   char name[256] = {};
   ask(driver, &Driver::cuDeviceGet, &device_, index);
   ask(driver, &Driver::cuDeviceGetName, name, static_cast<int>(sizeof name - 1), device_);

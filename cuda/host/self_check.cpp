@@ -27,7 +27,7 @@ class Checker {
     const double error = error_against_reference(gpu_, work);
     OMNI_REQUIRE(error <= tolerance, kDevice, gpu_.description(), " failed its self-check: ", name,
                  " are off by ", error, " where ", tolerance,
-                 " is allowed; use the device 'cpu', and report this with the card's name");
+                 " is allowed; use the device 'cpu', and report this with the GPU's name");
   }
 
  private:

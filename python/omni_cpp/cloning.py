@@ -1,4 +1,4 @@
-"""From a recording to a voice, through the makers' two ONNX graphs."""
+"""From a recording to a voice, through OpenBMB's two ONNX graphs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _log = logging.getLogger("omni_cpp")
 
 
 def clone(audio: Audio, find_asset: Callable[[str], Path | None]) -> Voice:
-    """`find_asset` gives the file that has a name in the makers' checkpoint, or None."""
+    """`find_asset` gives the file that has a name in OpenBMB's checkpoint, or None."""
     samples = _usable_part(audio)
     engine = _import_onnxruntime()  # before any download
     tokenizer, encoder = (_find(name, find_asset) for name in (SPEECH_TOKENIZER, SPEAKER_ENCODER))

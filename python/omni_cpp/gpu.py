@@ -30,7 +30,7 @@ class Check:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes of a card's memory, without the driver's own."""
+    """Bytes of GPU memory, without the driver's own."""
 
     weights: int
     working: int  # scratch for the largest pass of each network
@@ -44,7 +44,7 @@ class MemoryPlan:
 
 
 def check(device: str = "cuda") -> Check:
-    """Opens the card, and holds every kernel against the CPU's scalar ops. It never raises."""
+    """Opens the GPU, and compares every kernel with the CPU's scalar ops. It never raises."""
     emulated, built_for = device == "cuda-emulator", None
     with suppress(DeviceError):
         built_for = gpu.built_for(emulated)
@@ -65,16 +65,16 @@ def plan_memory(
     context: int = 4096,
     card_bytes: int | None = None,
 ) -> MemoryPlan:
-    """What `Model.load` and one call of `context` rows would take. This needs no GPU.
+    """What `Model.load` and one call of `context` tokens would take. This needs no GPU.
 
     The plan is compact if it would otherwise not fit in `card_bytes`, and may still exceed them.
     """
     exact = choose("precision", precision, {"fast": False, "exact": True})
     small_cache = choose("cache", cache, {"auto": False, "8-bit": True})
     if not (isinstance(context, int) and 1 <= context <= _MAX_CONTEXT):
-        raise Error(f"context cannot be {context!r}; use 1 to {_MAX_CONTEXT} rows")
+        raise Error(f"context cannot be {context!r}; use 1 to {_MAX_CONTEXT} tokens")
     if not (card_bytes is None or 0 <= card_bytes < 2**63):
-        raise Error(f"card_bytes cannot be {card_bytes!r}; give the card's free memory in bytes")
+        raise Error(f"card_bytes cannot be {card_bytes!r}; give the GPU's free memory in bytes")
     where = locate(source, quant, ["decoder", "vision", "audio", "speech"])
     folder, file = os.fsencode(where.folder), os.fsencode(where.decoder or "")
     room = None if card_bytes is None else int(card_bytes)

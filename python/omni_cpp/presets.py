@@ -1,4 +1,4 @@
-"""The system prompts of the model's makers, letter for letter."""
+"""OpenBMB's system prompts, letter for letter."""
 
 from __future__ import annotations
 

@@ -18,7 +18,9 @@ SHOWN_OPS = 25
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--repeats", type=int, default=5, help="runs behind each median")
+    parser.add_argument(
+        "--repeats", type=int, default=5, help="how many runs each median is taken from"
+    )
     parser.add_argument(
         "--profile",
         nargs="?",

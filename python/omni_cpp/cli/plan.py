@@ -20,13 +20,26 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--for", dest="target", choices=TARGETS, default=minicpm.NAME, help="default: %(default)s"
     )
-    parser.add_argument("--duration", type=float, metavar="SECONDS", help="of a video or a sound")
-    parser.add_argument("--size", type=_size, metavar="WxH", help="of a video or a picture")
-    parser.add_argument("--audio-samples", type=int, metavar="N", help="of a sound, at 16 kHz")
-    parser.add_argument("--start", type=float, default=0, metavar="SECONDS", help="in each file")
-    parser.add_argument("--end", type=float, metavar="SECONDS", help="in each file")
+    parser.add_argument(
+        "--duration",
+        type=float,
+        metavar="SECONDS",
+        help="plan for a video or a sound of this length",
+    )
+    parser.add_argument(
+        "--size", type=_size, metavar="WxH", help="plan for a video or a picture of this size"
+    )
+    parser.add_argument(
+        "--audio-samples", type=int, metavar="N", help="plan for a sound of N samples at 16 kHz"
+    )
+    parser.add_argument(
+        "--start", type=float, default=0, metavar="SECONDS", help="where to start in each file"
+    )
+    parser.add_argument("--end", type=float, metavar="SECONDS", help="where to stop in each file")
     parser.add_argument("--track", help="which sound track: a number from 0, or a language")
-    parser.add_argument("--fit", type=int, metavar="TOKENS", help="propose options for this budget")
+    parser.add_argument(
+        "--fit", type=int, metavar="TOKENS", help="propose options that fit this many tokens"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
     add = parser.add_argument_group(minicpm.NAME, argument_default=SUPPRESS).add_argument
@@ -35,11 +48,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system prompt")
     add("--speak", action="store_true", help="the reply is spoken, as it always is in duplex")
     add("--voice", metavar="FILE", help="a saved voice")
-    add("--fps", type=float, help="frames taken from a video's second")
+    add("--fps", type=float, help="frames taken from each second of a video")
     add("--stack-frames", type=int, metavar="N", help="add N - 1 frames as one picture")
-    add("--max-frames", type=int, metavar="N", help="spread evenly over a video")
-    add("--max-slices", type=int, metavar="N", help="for each picture")
-    add("--context", type=int, metavar="TOKENS", help="the most that the model holds")
+    add("--max-frames", type=int, metavar="N", help="the most frames, spread evenly over a video")
+    add("--max-slices", type=int, metavar="N", help="the most slices of each picture")
+    add("--context", type=int, metavar="TOKENS", help="the context length")
     add(
         "-m",
         "--model",
@@ -48,7 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--quant", default=None, help="which of several decoders (default: Q4_K_M)")
     add("--precision", choices=["fast", "exact"], help="default: fast")
-    add("--cache", choices=["auto", "8-bit"], help="the decoder's")
+    add("--cache", choices=["auto", "8-bit"], help="the KV cache's precision (default: auto)")
 
     add = parser.add_argument_group(qwen.NAME, argument_default=SUPPRESS).add_argument
     for field in fields(qwen.Options):
@@ -108,9 +121,9 @@ def _describe(result: Plan) -> list[str]:
         spans[SHOWN_SPANS - 3 : -2] = [f"  ... {len(spans) - SHOWN_SPANS + 1:,} more; see --json"]
     kinds = {kind: getattr(result, f"{kind}_tokens") for kind in ("video", "image", "audio")}
     shares = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-    rest = "markers and text" if result.context else "markers"
+    rest = "special tokens and text" if result.context else "special tokens"
     lines += [*spans, "", f"Media    {result.media_tokens:,} tokens ({shares or 'none'})"]
-    lines.append(f"Total    {result.total_tokens:,} tokens with {rest}")
+    lines.append(f"Total    {result.total_tokens:,} tokens, with {rest}")
     if result.slides_after:
         listening, speaking = result.slides_after.values()
         lines.append(
@@ -148,7 +161,7 @@ def _describe_memory(memory: Memory, context: int) -> list[str]:
         if getattr(memory, name)
     ]
     return [
-        f"Cache    {memory.cache / 1e6:,.0f} MB for a context of {context:,} tokens",
+        f"KV cache {memory.cache / 1e6:,.0f} MB for a context of {context:,} tokens",
         f"Memory   {memory.total / 1e9:.2f} GB on a CPU ({', '.join(parts)})",
     ]
 

@@ -52,7 +52,7 @@ class Memory:
 
 @dataclass
 class Plan:
-    """What some media will cost. `total_tokens` adds markers and text to the encoders' tokens."""
+    """What some media will cost. `total_tokens` also counts special tokens and text."""
 
     target: str
     inputs: list[InputPlan] = field(default_factory=list)
@@ -82,7 +82,7 @@ class Plan:
 
     @property
     def media_tokens(self) -> int:
-        """The sum of those three: the encoders' rows, without any marker."""
+        """The sum of those three: the encoders' tokens, without special tokens."""
         return self.video_tokens + self.image_tokens + self.audio_tokens
 
     @property
