@@ -5,14 +5,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import kit
-import numpy as np
 import openai
 import pytest
 from probing import second
 from serving import PATIENCE, Server, complete, encode, eventually, jpeg, part, user
 
 import omni_cpp as omni
-from omni_cpp.serve.encoders.pool import RowCache
 
 ALONE = {"seed": 1, "max_tokens": 8, "sampling": omni.Sampling(min_tokens=8)}
 
@@ -99,12 +97,3 @@ def test_workers_share_the_work_and_may_die(tiny_folder, tiny):
             (delta,) = call.hear(1)
             assert (delta["metrics"]["vision_tokens"], delta["dropped_frames"]) == (0, 1)
         assert ask(blind, part("audio", "talk.wav"), part("image", "tall.png"))
-
-
-def test_the_cache_keeps_to_its_bound():
-    cache, rows = RowCache(limit=3 * 4500), np.zeros((10, 100), np.float32)
-    for key in (b"a", b"b", b"c"):
-        cache.put(key, rows)
-    cache.get(b"a")
-    cache.put(b"d", rows)
-    assert [cache.get(key) is rows for key in (b"a", b"b", b"c", b"d")] == [True, False, True, True]

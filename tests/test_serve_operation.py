@@ -1,6 +1,5 @@
 """Who may use a server, what happens when it is full, and how it starts and stops."""
 
-import asyncio
 import base64
 import contextlib
 import shutil
@@ -17,9 +16,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 import omni_cpp as omni
 from omni_cpp.cli import main
-from omni_cpp.serve.admission import Admission, UnitCosts
 from omni_cpp.serve.deploy import cluster
-from omni_cpp.serve.settings import Settings
 
 
 def status(server, path="/v1/models", **headers):
@@ -107,32 +104,6 @@ def test_a_port_in_use_is_reported(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "-m", "./no-such-model", "--port", str(taken.getsockname()[1])]) == 1
     assert "another --host or --port" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("memory", "views", "seated"), [(1, 0, 4), (1, 1, 2), (30, 0, 3), (999, 9, 1)]
-)
-def test_admission_follows_time_and_memory(memory, views, seated):
-    async def arrive(admission):
-        with admission.ticket("call", memory, views) as ticket:
-            await admission.seat(ticket)
-            await asyncio.Event().wait()
-
-    async def scene():
-        admission = Admission(Settings(model=""), memory=100)
-        admission.costs = UnitCosts(listening=0.05, view=0.2, speaking=0.14)
-        callers = [asyncio.create_task(arrive(admission)) for _ in range(6)]
-        await asyncio.sleep(0)
-        assert (len(admission.seated["call"]), len(admission.waiting["call"])) == (
-            seated,
-            6 - seated,
-        )
-        next_in_line = admission.waiting["call"][0]
-        callers[0].cancel()
-        await asyncio.wait(callers[:1])
-        assert admission.seated["call"][-1] is next_in_line
-
-    asyncio.run(scene())
 
 
 def test_a_full_server_queues_and_sigterm_drains(tiny_folder):

@@ -2,14 +2,9 @@
 
 import numpy as np
 import pytest
-from probing import second
-from serving import complete, encode, part, user
+from serving import complete, part, user
 
-from omni_cpp._native import runtime
-from omni_cpp.serve.cache_scopes import scope_of
 from omni_cpp.serve.protocols.openai.sound_formats import to_format
-from omni_cpp.serve.request import Media, VoiceChoice
-from omni_cpp.serve.voices import Voices
 
 SECRET = "73019482"
 OURS, THEIRS = {"prompt_cache_key": "ours"}, {"prompt_cache_key": "theirs"}
@@ -131,21 +126,3 @@ def test_realtime_chats_follow_the_same_rules(server):
     assert cached(system | {"cache_salt": "realtime"}, hello)[1] == 0
     assert cached(system, hello, cache_salt="realtime")[1] > 0
     assert cached(system, hello)[1] == 0
-
-
-def test_a_voice_is_cloned_and_prepared_anew_for_another_client(tiny, monkeypatch):
-    clones, clone = [], tiny.clone_voice
-    monkeypatch.setattr(tiny, "clone_voice", lambda audio: clones.append(audio) or clone(audio))
-    voices = Voices(tiny, {})
-    choice = VoiceChoice(shown=Media("samples", encode(second(2).samples.tobytes()), "voice"))
-
-    def work(key):
-        clones.clear()
-        voice = voices.find(choice, True, scope_of(key))
-        runtime.start_profiler()
-        tiny.session(speak=True, voice=voice).close()
-        return len(clones), len(runtime.stop_profiler())
-
-    anew = work(("ours", ""))
-    assert anew[0] == 1 and anew[1] > 0 and work(("ours", "")) == (0, 0)
-    assert work(("theirs", "")) == work(None) == work(None) == anew

@@ -21,10 +21,12 @@ TOPICS = {
     "Models and sessions": "Model Session Sampling Window Voice",
     "Input": "Image Audio Video EncodedImage EncodedAudio example",
     "Results": "Reply Event Text Reasoning Speech Listen TurnEnd Stats Utterance",
+    "Many at once": "Engine",
     "Live calls": "talk Call CallStatus sound_devices SoundDevice",
     "Driving a duplex call": "DuplexDriver AsyncDuplexDriver Mailbox Second",
     "Planning": "plan Plan InputPlan Span Memory",
-    "Errors": "Error ModelError MediaError DeviceError ContextFull",
+    "Errors": "Error ModelError MediaError DeviceError ContextFull QueueFull EngineClosed "
+    "EncoderUnavailable",
 }
 RETURNED_ONLY = {"Model", "Session"}  # their constructors are not for users
 

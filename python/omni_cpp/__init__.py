@@ -2,7 +2,17 @@
 
 from omni_cpp.duplex import AsyncDuplexDriver, DuplexDriver, Mailbox, Second
 from omni_cpp.encoded import EncodedAudio, EncodedImage
-from omni_cpp.errors import ContextFull, DeviceError, Error, MediaError, ModelError
+from omni_cpp.engine import Engine
+from omni_cpp.errors import (
+    ContextFull,
+    DeviceError,
+    EncoderUnavailable,
+    EngineClosed,
+    Error,
+    MediaError,
+    ModelError,
+    QueueFull,
+)
 from omni_cpp.events import (
     Event,
     Forgot,
@@ -28,8 +38,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncDuplexDriver", "Audio", "Call", "CallStatus", "ContextFull", "DeviceError",
-    "DuplexDriver", "EncodedAudio", "EncodedImage", "Error", "Event", "Forgot", "Image", "Listen",
-    "Mailbox", "MediaError", "Model", "ModelError", "Plan", "Reasoning", "Reply", "Sampling",
-    "Second", "Session", "SoundDevice", "Speech", "Stats", "Text", "TurnEnd", "Utterance", "Video",
-    "Voice", "Window", "example", "plan", "sound_devices", "talk",
+    "DuplexDriver", "EncodedAudio", "EncodedImage", "EncoderUnavailable", "Engine", "EngineClosed",
+    "Error", "Event", "Forgot", "Image", "Listen", "Mailbox", "MediaError", "Model", "ModelError",
+    "Plan", "QueueFull", "Reasoning", "Reply", "Sampling", "Second", "Session", "SoundDevice",
+    "Speech", "Stats", "Text", "TurnEnd", "Utterance", "Video", "Voice", "Window", "example",
+    "plan", "sound_devices", "talk",
 ]  # fmt: skip

@@ -19,3 +19,15 @@ class DeviceError(Error):
 
 class ContextFull(Error):
     """The input does not fit in the session's context."""
+
+
+class QueueFull(Error):
+    """An engine has no free slot, and no room in its queue."""
+
+
+class EngineClosed(Error):
+    """An engine is closed, or is draining and takes no new work."""
+
+
+class EncoderUnavailable(Error):
+    """An engine without the vision tower has no remote encoder that answers."""

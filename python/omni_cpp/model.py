@@ -31,11 +31,12 @@ _log = logging.getLogger("omni_cpp")
 class Model:
     """One copy of the weights, for any number of sessions on any threads. See `Model.load`."""
 
-    def __init__(self, native: runtime.Model, location: Location) -> None:
+    def __init__(self, native: runtime.Model, location: Location, precision: str = "fast") -> None:
         if native.notice:
             _log.warning("%s", native.notice)
         self._native = native
         self._location = location
+        self._precision = precision
         self._default_voice = DefaultVoice(native, location)
 
     @classmethod
@@ -74,7 +75,8 @@ class Model:
         wanted = [name for name, is_wanted in parts.items() if is_wanted]
         where = locate(source, quant, wanted, revision=revision, lora=lora)
         folder, file = os.fsencode(where.folder), os.fsencode(where.decoder or "")
-        return cls(runtime.Model(backend, folder, file, vision, audio, speech, small_cache), where)
+        native = runtime.Model(backend, folder, file, vision, audio, speech, small_cache)
+        return cls(native, where, precision)
 
     @property
     def device(self) -> str:

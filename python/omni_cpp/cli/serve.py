@@ -11,7 +11,7 @@ from omni_cpp import Error
 from omni_cpp.cli import common
 from omni_cpp.serve.settings import Settings
 
-# By group: the flag, its type, its value's name, and its help.
+# By group: the flag's spellings, its type, its value's name, and its help.
 _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
     "access": [
         ("host", str, "ADDRESS", "where to listen"),
@@ -31,7 +31,7 @@ _FLAGS: dict[str, list[tuple[str, type, str, str]]] = {
         ("memory-gb", float, "GB", "for conversations (default: most of what is free)"),
         ("call-context", int, "TOKENS", "of each call"),
         ("chat-context", int, "TOKENS", "of each chat (default: 8192, or 4096 on a small GPU)"),
-        ("kept-chats", int, "N", "finished chats that the prefix cache holds"),
+        ("max-prefixes kept-chats", int, "N", "finished chats that the prefix cache holds"),
         ("media-cache-mb", float, "MIB", "for encoded pictures and sound"),
     ],
     "limits": [
@@ -64,20 +64,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     for title, flags in _FLAGS.items():
         group = parser.add_argument_group(title)
-        for name, kind, metavar, text in flags:
-            default = getattr(Settings, name.replace("-", "_"))
+        for spellings, kind, metavar, text in flags:
+            names = [f"--{name}" for name in spellings.split()]
+            default = getattr(Settings, spellings.split()[0].replace("-", "_"))
             if kind is bool:
-                group.add_argument(f"--{name}", action="store_true", help=text)
+                group.add_argument(*names, action="store_true", help=text)
             elif kind is list:
                 text += " (repeatable)"
-                group.add_argument(
-                    f"--{name}", action="append", default=[], metavar=metavar, help=text
-                )
+                group.add_argument(*names, action="append", default=[], metavar=metavar, help=text)
             else:
                 text += "" if default is None else " (default: %(default)s)"
-                group.add_argument(
-                    f"--{name}", type=kind, default=default, metavar=metavar, help=text
-                )
+                group.add_argument(*names, type=kind, default=default, metavar=metavar, help=text)
     common.add_model_flags(parser)
 
 

@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from omni_cpp.errors import Error
-from omni_cpp.serve.encoders import workers
+from omni_cpp.serve.encoders.routes import routes as encoder_routes
 from omni_cpp.serve.faults import Refusal, to_refusal
 from omni_cpp.serve.http.guard import Guard
 from omni_cpp.serve.http.responses import FINISH_HEADER, JSON, refuse, to_json
@@ -51,7 +51,7 @@ def make_app(host: Host) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        is_draining = host.admission.is_draining
+        is_draining = host.is_draining
         body = {"status": "draining" if is_draining else "healthy", "timestamp": time.time()}
         return Response(to_json(body), 503 if is_draining else 200, media_type=JSON)
 
@@ -64,9 +64,7 @@ def make_app(host: Host) -> FastAPI:
         app.include_router(openai_routes(host))
         _add_page(app)
     else:
-        app.include_router(
-            workers.routes(host.towers, host.admission, host.settings, host.is_closing)
-        )
+        app.include_router(encoder_routes(host))
     return app
 
 

@@ -7,23 +7,15 @@ one of them test guesses at another's prompt. Every cache is therefore keyed by 
 from __future__ import annotations
 
 import hashlib
-import secrets
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NewType
 
+from omni_cpp.engine.scopes import Scope, scope_of
 from omni_cpp.options import utf8
-from omni_cpp.serve.request import CacheKey, Media, Request
+from omni_cpp.serve.request import Media, Request
 
 MAX_CONVERSATIONS = 4096  # without a key, whose scopes wait for a follow-up
-
-Scope = NewType("Scope", bytes)
-
-
-def scope_of(key: CacheKey | None) -> Scope:
-    """Without a key, this is a new scope that nobody else can name."""
-    return Scope(_digest(*key) if key else secrets.token_bytes(32))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,16 @@ import logging
 import traceback
 from typing import Any
 
-from omni_cpp.errors import ContextFull, DeviceError, Error, MediaError, ModelError
+from omni_cpp.errors import (
+    ContextFull,
+    DeviceError,
+    EncoderUnavailable,
+    EngineClosed,
+    Error,
+    MediaError,
+    ModelError,
+    QueueFull,
+)
 
 _log = logging.getLogger("omni_cpp")
 
@@ -30,6 +39,10 @@ class Refusal(Error):
         }
 
 
+def shutting_down() -> Refusal:
+    return Refusal("the server is shutting down; try another", 503, "worker_busy")
+
+
 def to_refusal(error: BaseException) -> Refusal:
     match error:
         case Refusal():
@@ -37,6 +50,12 @@ def to_refusal(error: BaseException) -> Refusal:
         case ContextFull():  # its cure names options of the library, which a client cannot set
             cause = str(error).partition(";")[0]
             return Refusal(f"{cause}; shorten the input", code="context_length_exceeded")
+        case QueueFull():
+            return Refusal("the server and its queue are full; try later", 429, "queue_full")
+        case EngineClosed():
+            return shutting_down()
+        case EncoderUnavailable():
+            return Refusal(str(error), 503, "no_encoder")
         case MediaError():
             return Refusal(str(error), code="invalid_media")
         case DeviceError() | MemoryError():

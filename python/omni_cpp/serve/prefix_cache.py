@@ -6,7 +6,7 @@ import threading
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from omni_cpp.serve.cache_scopes import Scope
+from omni_cpp.engine.scopes import Scope
 from omni_cpp.session import Session
 
 

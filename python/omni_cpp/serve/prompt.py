@@ -10,11 +10,11 @@ import numpy as np
 
 from omni_cpp._native import media
 from omni_cpp.encoded import EncodedAudio, EncodedImage
+from omni_cpp.engine.towers import Embeddings, EncoderJob, Sight
 from omni_cpp.errors import ContextFull
 from omni_cpp.media import Audio, Image
 from omni_cpp.media.pcm import NO_SAMPLES, RATE
 from omni_cpp.serve import intake
-from omni_cpp.serve.encoders.towers import Job, Rows, Sight
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.request import Request
 
@@ -30,15 +30,15 @@ History = list[tuple[str, list[str | EncodedImage | EncodedAudio]]]
 class Views:
     """A picture, cut up."""
 
-    jobs: list[Job]
+    jobs: list[EncoderJob]
     columns: int
 
     @classmethod
     def cut(cls, image: Image, max_slices: int, sight: Sight) -> Views:
         plan = sight.plan(image, image.max_slices or max_slices)
-        return cls([Job(view) for view in media.cut_views(image.pixels, plan)], plan.columns)
+        return cls([EncoderJob(view) for view in media.cut_views(image.pixels, plan)], plan.columns)
 
-    def part(self, rows: Iterator[Rows]) -> EncodedImage:
+    def part(self, rows: Iterator[Embeddings]) -> EncodedImage:
         return EncodedImage(np.stack([next(rows) for _ in self.jobs]), self.columns)
 
 
@@ -46,7 +46,7 @@ class Views:
 class _Message:
     role: str
     parts: list[str | Views | Audio] = field(default_factory=list)
-    pieces: list[Job] = field(default_factory=list)
+    pieces: list[EncoderJob] = field(default_factory=list)
 
     @property
     def sounds(self) -> list[Audio]:
@@ -77,7 +77,7 @@ class Prompt:
         self.jobs = [job for message in self._messages for job in _jobs(message)]
         self.signature = "".join(self._sign(message) for message in self._messages)
 
-    def history(self, encoded: Sequence[Rows], width: int) -> History:
+    def history(self, encoded: Sequence[Embeddings], width: int) -> History:
         """`encoded` has the rows of each of `jobs`."""
         rows = iter(encoded)
         history: History = []
@@ -131,7 +131,7 @@ class Prompt:
             for start in range(0, len(samples), PIECE_SAMPLES):
                 piece = samples[start : start + PIECE_SAMPLES]
                 if media.audio_row_count(len(piece)) > 0:
-                    message.pieces.append(Job(piece, padded_frames))
+                    message.pieces.append(EncoderJob(piece, padded_frames))
 
     def _sign(self, message: _Message) -> str:
         """A text that shares about as long a start with another's as their rows do."""
@@ -155,6 +155,6 @@ def sign_text(role: str, text: str) -> str:
     return f"\0{role}\0{text}"
 
 
-def _jobs(message: _Message) -> list[Job]:
+def _jobs(message: _Message) -> list[EncoderJob]:
     views = [part for part in message.parts if isinstance(part, Views)]
     return message.pieces + [job for each in views for job in each.jobs]

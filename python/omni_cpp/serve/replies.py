@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
@@ -13,19 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni_cpp._native import runtime
+from omni_cpp.engine import Engine, Ticket
+from omni_cpp.engine.scopes import Scope, scope_of
+from omni_cpp.engine.tasks import from_thread, in_thread
 from omni_cpp.events import Reasoning, Speech, Stats, Text, TurnEnd
-from omni_cpp.model import Model
 from omni_cpp.parts import passages
-from omni_cpp.serve.admission import Admission, Ticket
-from omni_cpp.serve.cache_scopes import Conversations, Fingerprint, Scope, scope_of
-from omni_cpp.serve.encoders.pool import Encoders
+from omni_cpp.serve.cache_scopes import Conversations, Fingerprint
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.metrics import Metrics
 from omni_cpp.serve.prefix_cache import PrefixCache
 from omni_cpp.serve.prompt import History, Prompt, sign_text
 from omni_cpp.serve.request import Media, Request
-from omni_cpp.serve.settings import Settings
-from omni_cpp.serve.tasks import from_thread, in_thread
 from omni_cpp.serve.voices import Voices
 from omni_cpp.session import Session
 from omni_cpp.voice import Voice
@@ -118,20 +117,12 @@ class _Job:
 
 
 class Replies:
-    def __init__(
-        self,
-        model: Model,
-        scheduler: runtime.Scheduler,
-        admission: Admission,
-        encoders: Encoders,
-        voices: Voices,
-        metrics: Metrics,
-        settings: Settings,
-    ) -> None:
-        self._model, self._scheduler, self._admission = model, scheduler, admission
-        self._encoders, self._voices, self._metrics = encoders, voices, metrics
-        self._settings = settings
-        self.context = settings.chat_context or model._native.chat_context
+    def __init__(self, engine: Engine, voices: Voices, metrics: Metrics) -> None:
+        self._engine, self._voices, self._metrics = engine, voices, metrics
+        self._model, self._scheduler = engine.model, engine._scheduler
+        self._admission, self._encoders = engine._admission, engine._encoders
+        self._admission._make_room = lambda _: self.make_room()
+        self.context = engine.chat_context
         self._kept = PrefixCache()
         self._conversations = Conversations()
         self.decoders = asyncio.Semaphore(DECODERS)
@@ -146,7 +137,7 @@ class Replies:
         if speaks and not self._model._native.has_speech:
             raise Refusal("this is a text-only model, which cannot speak")
         try:
-            with self._admission.ticket("reply", self._memory(speaks)) as ticket:
+            with self._admission.enter("reply", self._memory(speaks)) as ticket:
                 yield ticket
         finally:
             self.make_room()
@@ -166,8 +157,7 @@ class Replies:
         else:
             scope = scope_of(request.cache_key)
         job = await self._prepare(request, scope)  # before the slot, so that it holds up nobody
-        if ticket.seated_at is None:
-            await self._admission.seat(ticket)
+        await ticket.wait()
         kept = self._kept.take(job.scope, job.signature, self._room())
         self.make_room()
         is_first = True
@@ -177,7 +167,7 @@ class Replies:
                     self._metrics.first_event_seconds.observe(time.monotonic() - arrival)
                     is_first = False
                 if isinstance(event, Finished):
-                    self._record(ticket.id, event.usage, time.monotonic() - arrival)
+                    self._record(secrets.token_hex(8), event.usage, time.monotonic() - arrival)
                     if fingerprint:
                         self._conversations.leave(fingerprint, event.text, scope)
                 yield event
@@ -190,19 +180,21 @@ class Replies:
 
     def _room(self) -> int:
         spare = max(0, self._admission.spare_memory) // self._memory(False)
-        return min(spare, self._settings.kept_chats)
+        return min(spare, self._engine.limits.max_prefixes)
 
     async def _prepare(self, request: Request, scope: Scope) -> _Job:
         arrival = time.monotonic()
         chat_scope = scope if request.is_chat else None
         kinds = {p.kind for _, parts in request.messages for p in parts if isinstance(p, Media)}
-        if kinds & {"audio", "samples"} and not self._encoders.towers.hears:
+        if kinds & {"audio", "samples"} and not self._engine.towers.hears:
             raise Refusal("this is a text-only model, which cannot hear")
         sight = await self._encoders.sight() if kinds & {"image", "video"} else None
 
         def decode() -> tuple[Voice | None, Prompt]:
-            voice = self._voices.find(request.voice, True, scope) if request.speak else None
-            clip = self._voices.clip(voice) if request.speak else None
+            voice = clip = None
+            if request.speak:
+                voice = self._engine._voices.find(self._voices.find(request.voice), True, scope)
+                clip = voice.audio if voice else self._model._default_voice.clip
             return voice, Prompt(request, sight, clip, self._context_of(request))
 
         if kinds:

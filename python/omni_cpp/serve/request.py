@@ -11,8 +11,6 @@ from omni_cpp.options import Sampling
 MAX_MESSAGES = 1024
 NO_LIMIT = 2**30  # tokens, which no context holds
 
-CacheKey = tuple[str, str]  # a client's prompt_cache_key and cache_salt, one of which may be empty
-
 
 def to_seed(seed: int | None) -> int | None:
     """Clients send any integer, and a session takes 32 bits. In llama.cpp and vLLM, -1 is none."""
@@ -55,7 +53,7 @@ class Request:
     tts_template: bool | None = None
     max_slices: int | None = None
     omni_mode: bool = False
-    cache_key: CacheKey | None = None
+    cache_key: str | None = None
     is_chat: bool = True  # a later request may continue it
 
     @property

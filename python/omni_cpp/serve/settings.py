@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
+from omni_cpp.engine.limits import Limits, check_number
 from omni_cpp.errors import Error
 
-# Of the numbers that may be zero. The others must be above it.
-_MAY_BE_ZERO = {"port", "max_queue", "kept_chats", "media_cache_mb", "drain_seconds"}
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _is_url(text: str) -> bool:
@@ -22,7 +24,7 @@ def _is_url(text: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Limits):
     model: str
     load: Mapping[str, Any] = field(default_factory=dict)  # the keywords of Model.load
     voices: str | None = None
@@ -36,16 +38,7 @@ class Settings:
     tls_cert: str | None = None
     tls_key: str | None = None
 
-    max_calls: int = 256
-    max_load: float = 0.8
-    max_replies: int = 8
     max_queue: int = 64
-    memory_gb: float | None = None
-    call_context: int = 4096
-    chat_context: int | None = None
-    kept_chats: int = 8
-    media_cache_mb: float = 256
-
     max_message_mb: float = 128
     idle_seconds: float = 120
     max_call_seconds: float | None = None
@@ -54,20 +47,16 @@ class Settings:
     role: str = "conversation"
     encoder: Sequence[str] = ()
     language_only: bool = False
-    remote_from: int = 2
-    encoder_seconds: float = 30
 
     ray: bool = False
     ray_address: str | None = None
     ray_config: str | None = None
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, bool) or not isinstance(value, int | float):
-                continue
-            if not (0 < value < 2**31 or (value == 0 and name in _MAY_BE_ZERO)):
-                least = "0 or more" if name in _MAY_BE_ZERO else "above 0"
-                raise Error(f"--{name.replace('_', '-')} cannot be {value}; use a number {least}")
+        self.check(_flag)
+        for name in ("port", "max_message_mb", "idle_seconds", "max_call_seconds", "drain_seconds"):
+            if (value := getattr(self, name)) is not None:
+                check_number(_flag(name), value, name == "port", name in ("port", "drain_seconds"))
         if self.port > 65535:
             raise Error(f"--port cannot be {self.port}; use 0 to 65535")
         if self.api_key is not None and not all(" " < c <= "~" for c in self.api_key or " "):
@@ -87,8 +76,13 @@ class Settings:
                 raise Error(f"--encoder cannot be {url!r}; give a URL such as http://HOST:PORT")
 
     @property
+    def limits(self) -> dict[str, Any]:
+        """The keywords of the engine."""
+        return {limit.name: getattr(self, limit.name) for limit in fields(Limits)}
+
+    @property
     def max_connections(self) -> int:
-        """The seats and both queues, and room for idle chats and requests that take no seat."""
+        """The slots and both queues, and room for idle chats and requests that take no slot."""
         return 64 + 2 * (self.max_calls + self.max_replies + 2 * self.max_queue)
 
     @property

@@ -15,14 +15,14 @@ from typing import Any
 import yaml
 from fastapi import FastAPI
 
+from omni_cpp.engine import Embeddings, EncoderJob, TowerDescription, TowerIdentity
+from omni_cpp.engine.tasks import in_thread
 from omni_cpp.errors import Error
 from omni_cpp.serve.app import make_app
 from omni_cpp.serve.deploy import process
-from omni_cpp.serve.encoders import workers
-from omni_cpp.serve.encoders.towers import Description, Identity, Job, Rows
+from omni_cpp.serve.encoders.client import HttpEncoder
 from omni_cpp.serve.service import Service, encoder_host
 from omni_cpp.serve.settings import Settings
-from omni_cpp.serve.tasks import in_thread
 
 APPLICATION = "omni-cpp"
 ROLES = ("conversation", "encoder")
@@ -40,45 +40,45 @@ def _log_to_stderr() -> None:
     logging.getLogger("omni_cpp").setLevel(logging.INFO)
 
 
-class Encoder:
+class EncoderReplica:
     def __init__(self, settings: Settings) -> None:
         _log_to_stderr()
-        self._towers = encoder_host(settings).towers
-        self._description = workers.describe(self._towers)
+        self._towers = encoder_host(settings).engine.towers
+        self._description = self._towers.describe()
 
-    async def describe(self) -> Description:
+    async def describe(self) -> TowerDescription:
         return self._description
 
-    async def encode(self, job: Job, identity: Identity) -> Rows:
-        return await workers.encode_as(self._towers, job, identity)
+    async def encode(self, job: EncoderJob, identity: TowerIdentity) -> Embeddings:
+        return await self._towers.encode(job, identity)
 
 
 class _Encoders:
-    """All the encoder replicas as one worker. Ray picks among them."""
+    """All the encoder replicas as one remote encoder. Ray picks among them."""
 
     name = "deployment"
-    width = 8
+    concurrency = 8
     attempts = 3  # since one slow or dead replica says nothing of the others
 
     def __init__(self, handle: Any) -> None:
-        self._describe: Callable[[], Awaitable[Description]] = handle.describe.remote
-        self._encode: Callable[[Job, Identity], Awaitable[Rows]] = handle.encode.remote
+        self._describe: Callable[[], Awaitable[TowerDescription]] = handle.describe.remote
+        self._encode: Callable[..., Awaitable[Embeddings]] = handle.encode.remote
 
-    async def describe(self) -> Description:
+    async def describe(self) -> TowerDescription:
         return await self._describe()
 
-    async def encode(self, job: Job, identity: Identity) -> Rows:
+    async def encode(self, job: EncoderJob, identity: TowerIdentity) -> Embeddings:
         return await self._encode(job, identity)
 
 
-class Conversation:
+class ConversationReplica:
     def __init__(self, settings: Settings, encoders: Any) -> None:
         _log_to_stderr()
         self._settings, self._encoders = settings, _Encoders(encoders)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         service = await in_thread(lambda: Service(self._settings, [self._encoders]))
-        await service.start()
+        await service.engine.check_encoders()
         return make_app(service)
 
 
@@ -116,8 +116,8 @@ def build(settings: Settings, options: Mapping[str, Mapping[str, Any]]) -> Any:
 
     # Ray would hold a call beyond this number in silence, where a replica queues or refuses it.
     connections = settings.max_connections
-    encoders = deployment("encoder", Encoder, workers.HttpWorker.width).bind(settings)
-    ingress = serve.ingress()(Conversation)
+    encoders = deployment("encoder", EncoderReplica, HttpEncoder.concurrency).bind(settings)
+    ingress = serve.ingress()(ConversationReplica)
     return deployment("conversation", ingress, connections).bind(settings, encoders)
 
 

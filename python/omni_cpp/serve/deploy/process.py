@@ -97,7 +97,7 @@ class _Server(uvicorn.Server):
 
 async def _run(host: Host, listener: socket.socket, announce: Callable[[str], None]) -> None:
     settings = host.settings
-    await host.start()
+    await host.engine.check_encoders()
     config = uvicorn.Config(
         make_app(host),
         log_config=None,

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from omni_cpp.engine.tasks import within
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.protocols.schema import parse_object
-from omni_cpp.serve.tasks import within
 
 BACKLOG_BYTES = 16 << 20  # past this, the client's messages stay unread
 _MESSAGE_BYTES = 1024  # what one takes beside its text

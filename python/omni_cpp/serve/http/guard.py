@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from omni_cpp.engine.tasks import within
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.http.responses import refuse
 from omni_cpp.serve.metrics import Metrics
 from omni_cpp.serve.settings import Settings
-from omni_cpp.serve.tasks import within
 
 # A browser cannot set a WebSocket's headers, so it offers this, and the key in base64url.
 KEY_PROTOCOL = "omni.key."

@@ -10,8 +10,8 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from omni_cpp.serve.faults import Refusal, to_refusal
-from omni_cpp.serve.tasks import first_of, within
+from omni_cpp.engine.tasks import first_of, within
+from omni_cpp.serve.faults import Refusal, shutting_down, to_refusal
 
 JSON = "application/json"
 EVENTS = "text/event-stream"
@@ -65,7 +65,7 @@ class Produced(Response):
 
         async def shutdown() -> None:
             await self._is_closing.wait()
-            raise Refusal("the server is shutting down; try another", 503, "worker_busy")
+            raise shutting_down()
 
         async def patiently(message: Message) -> None:
             await within(self._idle_seconds, send(message), _Stalled())

@@ -19,7 +19,7 @@ from pydantic import (
 
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.protocols.unsupported import Neutral
-from omni_cpp.serve.request import NO_LIMIT, CacheKey
+from omni_cpp.serve.request import NO_LIMIT
 
 # Reading happens on the event loop, and its time goes with the number of values, not their size.
 MAX_ITEMS = 4096  # objects in a message, and items in a list
@@ -73,9 +73,9 @@ class CacheOptions(Options):
     prompt_cache_key: str = Field(default="", max_length=1024)
     cache_salt: str = Field(default="", max_length=1024)
 
-    def cache_key(self) -> CacheKey | None:
+    def cache_key(self) -> str | None:
         key = (self.prompt_cache_key, self.cache_salt)
-        return key if any(key) else None
+        return json.dumps(key) if any(key) else None
 
 
 def _token_limit(count: int) -> int:

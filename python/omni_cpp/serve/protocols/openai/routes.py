@@ -16,6 +16,7 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from starlette.datastructures import UploadFile
 
+from omni_cpp.engine.tasks import in_thread
 from omni_cpp.events import Reasoning, Speech, Text
 from omni_cpp.media.pcm import NO_SAMPLES, Samples
 from omni_cpp.serve.faults import Refusal
@@ -26,7 +27,6 @@ from omni_cpp.serve.protocols.openai.transcription import Segment, transcribe
 from omni_cpp.serve.protocols.schema import parse_object, read_strictly
 from omni_cpp.serve.replies import Finished, Progress, Started, Usage
 from omni_cpp.serve.service import Service
-from omni_cpp.serve.tasks import in_thread
 
 KEPT_TRANSCRIPTS = 1024  # of spoken replies, which a follow-up may name by their id alone
 TRANSCRIPT_SECONDS = 3600

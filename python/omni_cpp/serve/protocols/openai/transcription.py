@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
+from omni_cpp.engine.tasks import in_thread
 from omni_cpp.events import Text
 from omni_cpp.media.pauses import split_at_pauses
 from omni_cpp.media.pcm import RATE
@@ -15,7 +16,6 @@ from omni_cpp.serve import intake
 from omni_cpp.serve.replies import Finished, Usage
 from omni_cpp.serve.request import Media, Request
 from omni_cpp.serve.service import Service
-from omni_cpp.serve.tasks import in_thread
 
 MAX_RECORDING_SECONDS = 3600
 PIECE_SECONDS = 30  # what the audio tower hears at once
@@ -49,9 +49,9 @@ class Segment:
 async def transcribe(service: Service, asked: Dictation) -> AsyncGenerator[Text | Segment, None]:
     """For each piece, its text as it is written and then its `Segment`."""
     replies = service.replies
-    with replies.ticket(speaks=False) as ticket:
+    with service.engine.ticket() as ticket:
         # One slot for all the pieces. It comes first, and so bounds how much sound is in memory.
-        await service.admission.seat(ticket)
+        await ticket.wait()
         async with replies.decoders:
             samples = await in_thread(
                 lambda: intake.samples(asked.recording, MAX_RECORDING_SECONDS)
@@ -86,7 +86,7 @@ async def transcribe(service: Service, asked: Dictation) -> AsyncGenerator[Text 
 
 def _piece_seconds(service: Service, instruction: str) -> int:
     """In a small context, pieces are short enough to leave room for their transcripts."""
-    prompt = len(service.model.tokenize(instruction)) + _TEMPLATE_TOKENS
+    prompt = len(service.engine.model.tokenize(instruction)) + _TEMPLATE_TOKENS
     return max(1, min(PIECE_SECONDS, (service.replies.context - prompt) // _TOKENS_PER_SECOND))
 
 

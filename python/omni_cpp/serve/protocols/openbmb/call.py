@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from omni_cpp._native import runtime
+from omni_cpp.engine import AsyncSession, Ticket
+from omni_cpp.engine.tasks import in_thread
+from omni_cpp.errors import EncoderUnavailable
 from omni_cpp.events import Event, Listen, Speech, Stats, Text, TurnEnd
 from omni_cpp.media import Audio, Image
 from omni_cpp.media.pcm import NO_SAMPLES, RATE, Resampler, Samples
 from omni_cpp.options import Sampling
 from omni_cpp.parts import Part
 from omni_cpp.serve import intake
-from omni_cpp.serve.admission import Ticket
-from omni_cpp.serve.cache_scopes import scope_of
-from omni_cpp.serve.encoders.pool import NoEncoder
 from omni_cpp.serve.faults import Refusal
-from omni_cpp.serve.prompt import Views
 from omni_cpp.serve.replies import Usage
-from omni_cpp.serve.request import NO_LIMIT, CacheKey, Media, VoiceChoice
-from omni_cpp.serve.tasks import in_thread
-from omni_cpp.session import Session
+from omni_cpp.serve.request import NO_LIMIT, Media, VoiceChoice
 
 if TYPE_CHECKING:
     from omni_cpp.serve.service import Service
@@ -38,7 +33,6 @@ MAX_UNIT_CHARACTERS = 1000  # of typed text, which is read within the second's d
 # none. They move a little slower than the clock, so that a lead wears off.
 MAX_LEAD_SECONDS = 4
 DEADLINE_STEP = 0.9
-RECENT_UNITS = 5  # a call is promised the most views of these
 _RESAMPLER_DELAY = 64  # samples, made up for so that a second in is still a unit out
 
 
@@ -52,7 +46,7 @@ class CallOptions:
     rate: int = RATE
     max_turn_tokens: int | None = None
     max_context: int | None = None  # tokens, if the server's own context is larger
-    cache_key: CacheKey | None = None
+    cache_key: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,13 +81,10 @@ class Unit:
 class Call:
     def __init__(self, service: Service, ticket: Ticket, options: CallOptions) -> None:
         self._service, self._ticket, self._options = service, ticket, options
-        self._caller = runtime.Caller(service.scheduler)
-        self._session: Session | None = None
+        self._session: AsyncSession | None = None
         self._resampler = Resampler(options.rate)
         self._due = -math.inf
-        self._recent_views = deque([ticket.views], RECENT_UNITS)
         self._opening = Usage()  # the system prompt, which the first unit accounts for
-        self._events: Iterator[Event] = iter(())  # of the second under way
         self._turn_tokens = 0  # of text, in the turn that the model is speaking
         # What waits for the next unit.
         self._samples = NO_SAMPLES if options.rate == RATE else np.zeros(_RESAMPLER_DELAY, "f4")
@@ -102,15 +93,24 @@ class Call:
         self._force_listen = False
 
     async def open(self) -> None:
-        service, voice = self._service, self._options.voice
-        if self._options.speak and (voice.shown or voice.spoken):
-            self._ticket.memory += service.voice_memory
-        service.replies.make_room()
-        await in_thread(self._open, self._caller.leave)
+        service, options = self._service, self._options
+        context = service.settings.call_context
+        self._session = await service.engine.session(
+            "duplex",
+            ticket=self._ticket,
+            cache_key=options.cache_key,
+            voice=await in_thread(lambda: service.voices.find(options.voice)),
+            seed=options.seed,
+            system=options.system,
+            speak=options.speak,
+            sampling=options.sampling,
+            context=min(context, options.max_context or context),
+        )
+        self._opening.count(self._session._session._native.rows)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         if self._session:
-            self._session.close()
+            await self._session.close()
 
     async def take(self, given: Input) -> AsyncGenerator[Unit, None]:
         """Answers each second that `given` completes."""
@@ -129,106 +129,54 @@ class Call:
                     yield unit
 
     async def _answer(self, second: Samples, arrival: float) -> AsyncGenerator[Unit, None]:
-        service = self._service
-        try:
-            pictures, views = await self._look() if self._frames else ([], 0)
-        except NoEncoder:  # the call goes on by ear
-            pictures, views = [], 0
-        parts: list[Part] = [*pictures, Audio(second), *filter(None, [self._text])]
-        force_listen, dropped = self._force_listen, len(self._frames) - len(pictures)
+        service, session, frames = self._service, self._session, self._frames
+        assert session
+        parts: list[Part] = [Audio(second), *filter(None, [self._text])]
+        force_listen, dropped = self._force_listen, 0
         self._frames, self._text, self._force_listen = (), "", False
 
+        def decode() -> list[Image]:
+            return [intake.picture(frame, intake.MAX_FRAME_PIXELS) for frame in frames]
+
+        pictures = await in_thread(decode) if frames else []
         due = max(arrival + 1, self._due + DEADLINE_STEP)
         is_promised = due <= time.monotonic() + MAX_LEAD_SECONDS
-        is_promised = is_promised and service.admission.widen(self._ticket, views)
         if is_promised:
             self._due = due
-            self._recent_views.append(views)
-            self._ticket.views = max(self._recent_views)
-        self._caller.set_deadline(due - time.monotonic() if is_promised else None)
-        unit = await in_thread(lambda: self._step(parts, force_listen), self._caller.leave)
+        session.set_deadline(due - time.monotonic() if is_promised else None)
+        try:
+            await session.prefill(*pictures, *parts)
+        except EncoderUnavailable:  # the call goes on by ear
+            dropped = len(pictures)
+            await session.prefill(*parts)
+        usage, self._opening, views = self._opening, Usage(), session.views
+        rows = session._session._native.rows
+        unit_token = service.engine.model.tokenize("<unit>", special=True)[0]
+        usage.count(rows[np.flatnonzero(rows == unit_token)[-1] :])
 
-        now = time.monotonic()
-        service.metrics.unit_seconds.observe(now - arrival)
-        service.metrics.missed_deadlines.inc(now > due)
-        service.admission.costs.observe(unit.stats.stages, views, unit.usage.spoken > 0)
-        service.admission.admit()
-        yield replace(unit, is_tail=False, views=views, dropped_frames=dropped)
-        while unit.may_go_on:
-            due += 1
-            self._caller.set_deadline(due - time.monotonic() if is_promised else None)
-            unit = await in_thread(lambda: self._advance(Usage()), self._caller.leave)
-            yield unit
+        async with aclosing(self._generate(session, force_listen)) as events:
+            unit = await _advance(session, events, usage)
+            usage.written = len(session.tokens)
+            now = time.monotonic()
+            service.metrics.unit_seconds.observe(now - arrival)
+            service.metrics.missed_deadlines.inc(now > due)
+            yield replace(unit, is_tail=False, views=views, dropped_frames=dropped)
+            while unit.may_go_on:
+                due += 1
+                session.set_deadline(due - time.monotonic() if is_promised else None)
+                unit = await _advance(session, events, Usage())
+                yield unit
 
-    async def _look(self) -> tuple[list[Part], int]:
-        """The frames, and their number of views. Only a server without the tower sends them out."""
-        encoders, arrival = self._service.encoders, time.monotonic()
-        sight = await encoders.sight(is_live=True)
-
-        def decode() -> list[Image]:
-            return [intake.picture(frame, intake.MAX_FRAME_PIXELS) for frame in self._frames]
-
-        images = await in_thread(decode)
-        if encoders.towers.sight:
-            plans = (sight.plan(image, image.max_slices or 1) for image in images)
-            return list(images), sum(1 + plan.columns * plan.rows for plan in plans)
-        cut = await in_thread(lambda: [Views.cut(image, 1, sight) for image in images])
-        jobs = [job for views in cut for job in views.jobs]
-        rows = iter(await encoders.encode(jobs, None, is_live=True))
-        self._service.metrics.media_wait_seconds.observe(time.monotonic() - arrival)
-        return [views.part(rows) for views in cut], len(jobs)
-
-    # What follows runs in a thread.
-
-    def _open(self) -> None:
-        service, options = self._service, self._options
-        context = service.settings.call_context
-        self._session = service.model._open(
-            "duplex",
-            service.voices.find(options.voice, options.speak, scope_of(options.cache_key)),
-            options.seed,
-            caller=self._caller,
-            system=options.system,
-            speak=options.speak,
-            sampling=options.sampling,
-            context=min(context, options.max_context or context),
-        )
-        # Without a deadline, so that a long prompt delays no call that is under way.
-        self._session._native.catch_up()
-        self._opening.count(self._session._native.rows)
-
-    def _step(self, parts: list[Part], force_listen: bool) -> Unit:
-        session = self._session
-        assert session
-        usage, self._opening = self._opening, Usage()
-        session.prefill(*parts)
-        rows = session._native.rows
-        usage.count(rows[np.flatnonzero(rows == self._service.unit_token)[-1] :])
-        self._events = self._generate(session, force_listen)
-        unit = self._advance(usage)
-        unit.usage.written = len(session.tokens)
-        return unit
-
-    def _advance(self, usage: Usage) -> Unit:
-        """Runs to the next speech, or to the end of the second."""
-        session, events = self._session, []
-        assert session
-        for event in self._events:
-            events.append(event)
-            if isinstance(event, Speech):
-                usage.spoken = len(event.tokens)
-                break
-        self._caller.set_deadline(None)  # so that nobody waits for a next step
-        return Unit(events, usage, session.stats, session.context_length)
-
-    def _generate(self, session: Session, force_listen: bool) -> Iterator[Event]:
+    async def _generate(
+        self, session: AsyncSession, force_listen: bool
+    ) -> AsyncGenerator[Event, None]:
         """One second's events. A turn that has used up its tokens is ended as a limit."""
         options = self._options
         left = (options.max_turn_tokens or NO_LIMIT) - self._turn_tokens
         # A second's first token, <|speak|>, is not said. Its own limit counts a closing one too.
         is_near = left + 2 < (options.sampling.max_unit_tokens or 0)
         is_cut = left <= 0 and not force_listen
-        for event in session.generate(
+        async for event in session.generate(
             force_listen=force_listen or is_cut, max_tokens=left + 1 if is_near else None
         ):
             if isinstance(event, Text):
@@ -236,3 +184,15 @@ class Call:
             elif isinstance(event, Listen | TurnEnd):
                 self._turn_tokens = 0
             yield TurnEnd("limit") if is_cut and isinstance(event, TurnEnd) else event
+
+
+async def _advance(session: AsyncSession, rest: AsyncGenerator[Event, None], usage: Usage) -> Unit:
+    """Runs to the next speech, or to the end of the second."""
+    events = []
+    async for event in rest:
+        events.append(event)
+        if isinstance(event, Speech):
+            usage.spoken = len(event.tokens)
+            break
+    session.set_deadline(None)  # so that nobody waits for a next step
+    return Unit(events, usage, session.stats, session.context_length)

@@ -8,16 +8,18 @@ import math
 import secrets
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any, NoReturn
 
 import numpy as np
 from fastapi import APIRouter, Request, WebSocket
 
+from omni_cpp.engine import QueuePosition, Ticket
+from omni_cpp.engine.tasks import first_of
+from omni_cpp.errors import QueueFull
 from omni_cpp.events import Forgot, Listen, Reasoning, Speech, Text, TurnEnd
 from omni_cpp.media.pcm import NO_SAMPLES
-from omni_cpp.serve.admission import Ticket
-from omni_cpp.serve.faults import Refusal, to_refusal
+from omni_cpp.serve.faults import Refusal, shutting_down, to_refusal
 from omni_cpp.serve.http.channel import Channel, Ending, Gone
 from omni_cpp.serve.protocols.openbmb.call import Call, Unit
 from omni_cpp.serve.protocols.openbmb.messages import (
@@ -32,7 +34,6 @@ from omni_cpp.serve.protocols.openbmb.messages import (
 from omni_cpp.serve.protocols.schema import Asked, parse_object, read
 from omni_cpp.serve.replies import Finished, Usage
 from omni_cpp.serve.service import Service
-from omni_cpp.serve.tasks import first_of
 
 PROTOCOL = "map.realtime"
 DELTA = "response.output.delta"
@@ -45,18 +46,18 @@ _log = logging.getLogger("omni_cpp")
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
-    conversations: dict[str, Conversation] = {}
+    connections: dict[str, Connection] = {}
 
     async def hold(socket: WebSocket, mode: str | None) -> None:
         await socket.accept(PROTOCOL if PROTOCOL in socket.scope["subprotocols"] else None)
-        conversation = Conversation(service, Channel(socket, service.settings.idle_seconds), mode)
+        connection = Connection(service, Channel(socket, service.settings.idle_seconds), mode)
         known = {"model", "mode"} if mode else {"model"}
-        conversation.ignore(f"?{name[:60]}" for name in socket.query_params if name not in known)
-        conversations[conversation.id] = conversation
+        connection.ignore(f"?{name[:60]}" for name in socket.query_params if name not in known)
+        connections[connection.id] = connection
         try:
-            await conversation.run()
+            await connection.run()
         finally:
-            del conversations[conversation.id]
+            del connections[connection.id]
 
     @router.websocket("/v1/realtime")
     async def realtime(socket: WebSocket, mode: str = "video") -> None:
@@ -72,11 +73,11 @@ def routes(service: Service) -> APIRouter:
     @router.post("/sessions/{session_id}/close")
     async def close(session_id: str, request: Request) -> dict[str, Any]:
         reason = parse_object(await request.body() or "{}").get("reason")
-        conversation = conversations.get(session_id)
-        if conversation is None or conversation.is_free.is_set():
+        connection = connections.get(session_id)
+        if connection is None or connection.is_free.is_set():
             raise Refusal("there is no such session, or it is closed", 404)
-        conversation.end(Ending("client_closed", reason))
-        await conversation.is_free.wait()
+        connection.end(Ending("client_closed", reason))
+        await connection.is_free.wait()
         return {"ok": True, "session_id": session_id, "closed": True}
 
     return router
@@ -86,7 +87,7 @@ def _new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
 
 
-class Conversation:
+class Connection:
     """One connection. Without a `mode` it is on /backend, where the first message names one."""
 
     def __init__(self, service: Service, channel: Channel, mode: str | None) -> None:
@@ -154,13 +155,14 @@ class Conversation:
         await self._channel.close(code)
 
     async def _converse(self) -> NoReturn:
-        self._service.admission.check_open()
+        if self._service.is_draining:
+            raise shutting_down()
         payload = None
         if self._is_backend:
             payload = await self._initialization()
             self._mode = "chat" if payload.mode == "turn_based" else "audio"
-        with ExitStack() as stack:
-            ticket = None if self._mode == "chat" else await self._seat(stack)
+        async with AsyncExitStack() as stack:
+            ticket = None if self._mode == "chat" else await self._take_slot(stack)
             if payload is None:
                 await self._channel.send({"type": "session.queue_done"})
                 payload = await self._initialization()
@@ -168,7 +170,7 @@ class Conversation:
             if ticket is None:
                 await self._chat(payload)
             call = Call(self._service, ticket, payload.call_options())
-            stack.callback(call.close)
+            stack.push_async_callback(call.close)
             await first_of(self._call(call, payload), self._time_limit())
 
     async def _initialization(self) -> Payload:
@@ -179,13 +181,29 @@ class Conversation:
         self.ignore(asked.unknown_fields())
         return asked
 
-    async def _seat(self, stack: ExitStack) -> Ticket:
-        service, admission = self._service, self._service.admission
-        if not service.takes_calls:
-            raise Refusal("this is a text-only model, which can only chat")
+    async def _take_slot(self, stack: AsyncExitStack) -> Ticket:
         views = int(self._mode == "video")
-        ticket = stack.enter_context(admission.ticket("call", service.call_memory, views))
-        await admission.seat(ticket, self._channel.send, may_wait=not self._is_backend)
+        ticket = stack.enter_context(self._service.engine.ticket("call", views=views))
+        heading = {"type": "session.queued", "ticket_id": secrets.token_hex(8)}
+
+        async def tell(place: QueuePosition) -> None:
+            nonlocal heading
+            if self._is_backend:  # whose gateway has the queue
+                raise QueueFull
+            standing = {"position": place.position, "queue_length": place.length}
+            await self._channel.send(
+                heading | standing | {"estimated_wait_s": round(place.seconds, 1)}
+            )
+            heading = {"type": "session.queue_update"}
+
+        try:
+            await ticket.wait(tell)
+        except QueueFull:
+            if not self._is_backend:
+                raise
+            raise Refusal(
+                "the server has no room for another call; try later", 429, "worker_busy"
+            ) from None
         return ticket
 
     async def _announce(self, mode: str) -> None:
@@ -203,7 +221,7 @@ class Conversation:
     async def _call(self, call: Call, payload: Payload) -> NoReturn:
         await call.open()
         await self._announce("full_duplex")
-        active_at = time.monotonic()  # a trickle that makes no whole second does not hold a seat
+        active_at = time.monotonic()  # a trickle that makes no whole second does not hold a slot
         while True:
             received = await self._channel.expect("input.append", time.monotonic() - active_at)
             append = self._read(CallAppend, received.message)
@@ -250,7 +268,7 @@ class Conversation:
         turn_id = self._turn_id
         if listens or endings:
             deltas.append({"kind": "listen"})
-            if turn_id:  # the makers' SDK takes a `text` here to mean that a turn has ended
+            if turn_id:  # OpenBMB's SDK takes a `text` here to mean that a turn has ended
                 reason = _REASONS[endings[-1] if endings else "end"]
                 deltas[-1] |= {"text": "", "reason": reason, "interrupted": reason == "interrupted"}
             self._turn_id = None
