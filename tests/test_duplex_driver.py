@@ -273,7 +273,8 @@ def test_a_source_that_runs_ahead_of_the_clock_loses_its_deadlines(monkeypatch):
             yield omni.Listen()
 
         def set_deadline(self, seconds):
-            deadlines[len(self.seconds)] = round(seconds, 1)
+            if seconds is not None:
+                deadlines[len(self.seconds)] = round(seconds, 1)
 
     async def call():
         driver = omni.AsyncDuplexDriver(Timed())
@@ -289,6 +290,39 @@ def test_a_source_that_runs_ahead_of_the_clock_loses_its_deadlines(monkeypatch):
     assert deadlines == {0: 1, 1: 1.9, 2: 2.8, 3: 3.7, 6: 1}
 
 
+def test_calls_on_an_engine_are_as_alone_and_wake_for_other_threads(tiny):
+    def speak(mailbox, seed):
+        for index in range(3):
+            mailbox.post(second(seed + index))
+            time.sleep(0.01)
+        mailbox.close()
+
+    def alone(seed):
+        with tiny.session("duplex", sampling=EAGER, seed=seed) as session:
+            driver = omni.DuplexDriver(session)
+            driver.mailbox.remember("Be kind.")
+            speak(driver.mailbox, seed)
+            return plain(drain(driver))
+
+    async def hold(engine, seed):
+        events = []
+        async with engine.session("duplex", sampling=EAGER, seed=seed) as session:
+            driver = omni.AsyncDuplexDriver(session)
+            with pytest.raises(asyncio.TimeoutError):  # a wait that is given up harms no later one
+                await asyncio.wait_for(driver.wait(), 0.001)
+            driver.mailbox.remember("Be kind.")
+            threading.Timer(0.01, speak, [driver.mailbox, seed]).start()
+            while await driver.wait():
+                events += [event async for event in driver.step()]
+        return plain(events)
+
+    async def together():
+        with omni.Engine(tiny, max_load=1000) as engine:
+            return await asyncio.gather(hold(engine, 2), hold(engine, 3))
+
+    assert asyncio.run(together()) == [alone(2), alone(3)]
+
+
 def test_the_blocking_driver_also_runs_inside_an_event_loop():
     async def as_in_a_notebook():
         driver = omni.DuplexDriver(Recorder())
@@ -301,8 +335,12 @@ def test_the_blocking_driver_also_runs_inside_an_event_loop():
 def test_the_manuals_examples_of_a_driver(tiny, capsys):
     page = (Path(__file__).parent.parent / "docs/live.md").read_text("utf-8")
     examples = re.findall(r"```python\n(.*?)```", page.partition("## Your own")[2], re.DOTALL)
-    exec(examples[0], {"omni": omni, "model": tiny, "play": len})
-    assert capsys.readouterr().out.count("\n") == 3
+    assert len(examples) == 2
+    for example, lines in zip(
+        examples, (3, omni.Audio(omni.example("question")).duration), strict=True
+    ):
+        exec(example, {"omni": omni, "model": tiny, "play": len})
+        assert capsys.readouterr().out.count("\n") == np.ceil(lines)
 
 
 def test_the_command_talk_and_the_server_hold_the_same_call(

@@ -44,8 +44,9 @@ def test_calls_at_once_are_as_alone(tiny):
         async with engine.session("duplex", **TALKATIVE) as call:
             call.set_deadline(1)
             await call.prefill(FRAME, second(index))
+            events = [event async for event in call.generate()]
             assert call.views == 1
-            return plain([event async for event in call.generate()]), call.context_length
+            return plain(events), call.context_length
 
     async def main():
         engine = omni.Engine(tiny, max_load=1000)

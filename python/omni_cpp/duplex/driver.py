@@ -14,7 +14,7 @@ from typing import Protocol
 
 from omni_cpp.duplex.mailbox import Mail, Mailbox, Sound
 from omni_cpp.duplex.second import Second
-from omni_cpp.errors import Error
+from omni_cpp.errors import EncoderUnavailable, Error
 from omni_cpp.events import Event, Listen, Speech, Stats, Text, TurnEnd
 from omni_cpp.media import Audio
 from omni_cpp.parts import Part
@@ -77,31 +77,37 @@ class AsyncDuplexDriver:
         return self._run(self.second)
 
     async def _run(self, second: Second) -> AsyncGenerator[Event, None]:
+        session = self._session
         sound, mail = self.mailbox._take()
         arrival = sound.arrival if sound else time.monotonic()
-        due = self._set_deadline(arrival)
+        due = max(arrival + 1, self._due + DEADLINE_STEP)
+        is_live = due <= time.monotonic() + MAX_LEAD_SECONDS
+        self._due = due if is_live else self._due
+
+        def go_on() -> None:
+            session.set_deadline(due - time.monotonic() if is_live else None)
+
+        def pause() -> None:
+            session.set_deadline(None)  # so that no batch waits for a call that is idle
+            if second.stats is None:
+                now = time.monotonic()
+                second.latency, second.lateness = now - arrival, max(0, now - due)
+            second.tokens, second.stats = session.tokens, session.stats
+
+        go_on()
         await self._feed(sound, mail)
         async with aclosing(self._generate(mail.force_listen)) as events:
             async for event in events:
                 second._add(event)
-                if isinstance(event, Speech):  # which must play while any more is made
-                    self._account(second, arrival, due)
-                yield event
-        self._account(second, arrival, due)
-
-    def _set_deadline(self, arrival: float) -> float:
-        due = max(arrival + 1, self._due + DEADLINE_STEP)
-        seconds = due - time.monotonic()
-        if seconds <= MAX_LEAD_SECONDS:
-            self._due = due
-            self._session.set_deadline(seconds)
-        return due
-
-    def _account(self, second: Second, arrival: float, due: float) -> None:
-        if second.latency is None:
-            now = time.monotonic()
-            second.latency, second.lateness = now - arrival, max(0, now - due)
-        second.tokens, second.stats = self._session.tokens, self._session.stats
+                if isinstance(event, Speech):
+                    # A turn's last second may say several, each due when the one before has played.
+                    pause()
+                    yield event
+                    due += 1
+                    go_on()
+                else:
+                    yield event
+        pause()
 
     async def _feed(self, sound: Sound | None, mail: Mail) -> None:
         """A note, text or frames that the session refuses are dropped. All else waits on."""
@@ -111,7 +117,13 @@ class AsyncDuplexDriver:
             heard = [Audio(sound.samples)] if sound else []
             typed = ["\n".join(mail.lines)] if mail.lines else []
             frames, mail.frames, mail.lines = mail.frames, [], []
-            await self._session.prefill(*frames, *heard, *typed)
+            try:
+                await self._session.prefill(*frames, *heard, *typed)
+            except EncoderUnavailable:  # the call goes on by ear
+                if not (heard or typed):
+                    raise
+                self.second.dropped_frames = len(frames)
+                await self._session.prefill(*heard, *typed)
         except Error:
             self._session.set_deadline(None)
             self.mailbox._put_back(sound, mail)

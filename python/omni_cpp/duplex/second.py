@@ -11,9 +11,10 @@ from omni_cpp.events import SAMPLE_RATE, Event, Forgot, Listen, Speech, Stats, T
 class Second:
     """What the model did in one second of a call. It fills as that second's events are read.
 
-    `reason` is why a turn ended in it, and `forgot` how many tokens left the context. `latency`
-    is the time from the sound's arrival to the first speech, or to the end of a silent second, and
-    `lateness` how far that was past its deadline.
+    `reason` is why a turn ended in it, `forgot` how many tokens left the context, and
+    `dropped_frames` how many found no remote encoder. `latency` is the time from the sound's
+    arrival to the first speech, or to the end of a silent second, and `lateness` how far that was
+    past its deadline.
     """
 
     listen: bool = False
@@ -23,7 +24,8 @@ class Second:
     speech_seconds: float = 0
     tokens: list[int] = field(default_factory=list)
     stats: Stats | None = None
-    latency: float | None = None
+    dropped_frames: int = 0
+    latency: float = 0
     lateness: float = 0
 
     @property

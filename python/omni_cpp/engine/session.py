@@ -62,6 +62,7 @@ class AsyncSession:
         self._is_live = self._is_over_budget = False
         self._recent_views: deque[int] = deque()
         self._views = 0  # of the input that waits for `generate`
+        self._answered_views = 0
 
     def __await__(self) -> Generator[Any, None, AsyncSession]:
         return self.__aenter__().__await__()
@@ -103,7 +104,7 @@ class AsyncSession:
     async def generate(self, **options: Any) -> AsyncGenerator[Event, None]:
         """As `Session.generate`, for `async for`. Closing it early interrupts the reply."""
         session, views, is_measured = self._session, self._views, self.mode != "duplex"
-        self._views = 0
+        self._views, self._answered_views = 0, views
         try:
             events = await self._run(lambda: session.generate(**options), session.interrupt)
             with closing(cast(Generator[Event, None, None], events)):
@@ -143,8 +144,8 @@ class AsyncSession:
 
     @property
     def views(self) -> int:
-        """How many views of pictures wait for the next `generate`: a frame, and each slice."""
-        return self._views
+        """How many views of pictures the latest `generate` took in: a frame, and each slice."""
+        return self._answered_views
 
     @property
     def _session(self) -> Session:

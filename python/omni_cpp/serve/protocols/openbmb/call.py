@@ -1,198 +1,161 @@
-"""A live call: its input is gathered into units of a second, and each has a deadline."""
+"""A duplex call in OpenBMB's protocol: `input.append` goes to the driver, and deltas come back."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
+from omni_cpp.duplex import AsyncDuplexDriver, Mailbox
 from omni_cpp.engine import AsyncSession, Ticket
 from omni_cpp.engine.tasks import in_thread
-from omni_cpp.errors import EncoderUnavailable
-from omni_cpp.events import Event, Listen, Speech, Stats, Text, TurnEnd
-from omni_cpp.media import Audio, Image
-from omni_cpp.media.pcm import NO_SAMPLES, RATE, Resampler, Samples
-from omni_cpp.options import Sampling
-from omni_cpp.parts import Part
+from omni_cpp.events import Event, Forgot, Listen, Speech, Text, TurnEnd
+from omni_cpp.media import Image
 from omni_cpp.serve import intake
 from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.metrics import Metrics
+from omni_cpp.serve.protocols.openbmb.messages import (
+    REASONS,
+    CallAppend,
+    Payload,
+    new_id,
+    write_audio,
+    write_metrics,
+    write_usage,
+)
 from omni_cpp.serve.replies import Usage
-from omni_cpp.serve.request import NO_LIMIT, Media, VoiceChoice
-
-if TYPE_CHECKING:
-    from omni_cpp.serve.service import Service
+from omni_cpp.serve.request import Media, to_seed
+from omni_cpp.serve.service import Service
 
 MAX_MESSAGE_SECONDS = 30
 MAX_UNIT_CHARACTERS = 1000  # of typed text, which is read within the second's deadline
-# A caller who sends faster than it could speak gets later and later deadlines, and past this lead
-# none. They move a little slower than the clock, so that a lead wears off.
-MAX_LEAD_SECONDS = 4
-DEADLINE_STEP = 0.9
-_RESAMPLER_DELAY = 64  # samples, made up for so that a second in is still a unit out
+
+Delta = dict[str, Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class CallOptions:
-    system: str | None = None
-    voice: VoiceChoice = field(default_factory=VoiceChoice)
-    speak: bool = True
-    sampling: Sampling = field(default_factory=Sampling)
-    seed: int | None = None
-    rate: int = RATE
-    max_turn_tokens: int | None = None
-    max_context: int | None = None  # tokens, if the server's own context is larger
-    cache_key: str | None = None
+async def session_for(service: Service, ticket: Ticket, payload: Payload) -> AsyncSession:
+    context = service.settings.call_context
+    return service.engine.session(
+        "duplex",
+        ticket=ticket,
+        cache_key=payload.cache_key(),
+        voice=await in_thread(lambda: service.voices.find(payload.voice_choice())),
+        seed=to_seed(payload.config.seed),
+        system=payload.system or None,
+        speak=payload.may_speak,
+        sampling=payload.config.sampling(),
+        context=min(context, payload.config.max_kv_tokens or context),
+    )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Input:
-    audio: Media | None
-    text: str = ""
-    frames: Sequence[Media] = ()
-    force_listen: bool = False
-    arrival: float  # by time.monotonic
+class RealtimeCall:
+    """`usage` and `seconds` count what has been answered."""
 
-
-@dataclass(frozen=True)
-class Unit:
-    """What the model made of one second, up to its first speech. Any more comes in tails.
-
-    A turn's last second may say several, and the first must play while the next is made.
-    """
-
-    events: list[Event]
-    usage: Usage
-    stats: Stats
-    context_length: int
-    is_tail: bool = True
-    views: int = 0
-    dropped_frames: int = 0  # for which no encoder was left
-
-    @property
-    def may_go_on(self) -> bool:
-        return bool(self.events) and isinstance(self.events[-1], Speech)
-
-
-class Call:
-    def __init__(self, service: Service, ticket: Ticket, options: CallOptions) -> None:
-        self._service, self._ticket, self._options = service, ticket, options
-        self._session: AsyncSession | None = None
-        self._resampler = Resampler(options.rate)
-        self._due = -math.inf
-        self._opening = Usage()  # the system prompt, which the first unit accounts for
-        self._turn_tokens = 0  # of text, in the turn that the model is speaking
-        # What waits for the next unit.
-        self._samples = NO_SAMPLES if options.rate == RATE else np.zeros(_RESAMPLER_DELAY, "f4")
-        self._frames: Sequence[Media] = ()
-        self._text = ""
-        self._force_listen = False
-
-    async def open(self) -> None:
-        service, options = self._service, self._options
-        context = service.settings.call_context
-        self._session = await service.engine.session(
-            "duplex",
-            ticket=self._ticket,
-            cache_key=options.cache_key,
-            voice=await in_thread(lambda: service.voices.find(options.voice)),
-            seed=options.seed,
-            system=options.system,
-            speak=options.speak,
-            sampling=options.sampling,
-            context=min(context, options.max_context or context),
+    def __init__(self, session: AsyncSession, payload: Payload, metrics: Metrics) -> None:
+        self.usage, self.seconds = Usage(), 0
+        self._session, self._payload, self._metrics = session, payload, metrics
+        self._driver = AsyncDuplexDriver(
+            session,
+            Mailbox(payload.config.sample_rate),
+            max_turn_tokens=payload.config.max_tokens,
+            max_unit_tokens=payload.config.max_new_speak_tokens_per_chunk,
         )
-        self._opening.count(self._session._session._native.rows)
+        self._frames: Sequence[Media] = ()  # not decoded until it is clear that none replace them
+        self._turn_id: str | None = None  # while the model speaks
+        # Only a second's first delta reports these, so those of its tails wait for the next.
+        self._unreported, self._forgotten = Usage(), 0
 
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+    async def answer(self, append: CallAppend, arrival: float) -> AsyncGenerator[Delta, None]:
+        """The deltas of each second that `append` completes."""
+        mailbox = self._driver.mailbox
+        self._post(append, arrival)
+        while mailbox.waiting_seconds:
+            if self._frames:
+                mailbox.post(*await in_thread(self._take_frames))
+            events: list[Event] = []
+            is_tail = False
+            # A turn's last second may say several, and each must play while the next is made.
+            async with aclosing(self._driver.step()) as second:
+                async for event in second:
+                    events.append(event)
+                    if isinstance(event, Speech):
+                        for delta in self._report(events, is_tail, arrival):
+                            yield delta
+                        events, is_tail = [], True
+            for delta in self._report(events, is_tail, arrival):
+                yield delta
 
-    async def take(self, given: Input) -> AsyncGenerator[Unit, None]:
-        """Answers each second that `given` completes."""
-        if given.audio:
-            heard = intake.samples(given.audio, MAX_MESSAGE_SECONDS, self._options.rate)
-            self._samples = np.concatenate([self._samples, self._resampler.push(heard)])
-        self._text = "\n".join(filter(None, [self._text, given.text]))
-        if len(self._text) > MAX_UNIT_CHARACTERS:
+    def _post(self, append: CallAppend, arrival: float) -> None:
+        mailbox, given = self._driver.mailbox, append.input
+        if given.audio is None and not given.text:
+            raise Refusal("input.audio: Field required", param="input.audio")
+        self._frames = append.frames(self._payload) or self._frames
+        if given.audio is not None:
+            sound = Media("samples", given.audio, "input.audio")
+            samples = intake.samples(sound, MAX_MESSAGE_SECONDS, self._payload.config.sample_rate)
+            mailbox.post(samples, arrival=arrival)
+        mailbox.post(given.text)
+        if len(mailbox.text) > MAX_UNIT_CHARACTERS:
             raise Refusal(f"input.text: send at most {MAX_UNIT_CHARACTERS:,} characters a second")
-        self._frames = given.frames or self._frames
-        self._force_listen |= given.force_listen
-        while len(self._samples) >= RATE:
-            second, self._samples = self._samples[:RATE], self._samples[RATE:]
-            async with aclosing(self._answer(second, given.arrival)) as units:
-                async for unit in units:
-                    yield unit
+        if given.force_listen or given.hints.force_listen:
+            mailbox.force_listen()
 
-    async def _answer(self, second: Samples, arrival: float) -> AsyncGenerator[Unit, None]:
-        service, session, frames = self._service, self._session, self._frames
-        assert session
-        parts: list[Part] = [Audio(second), *filter(None, [self._text])]
-        force_listen, dropped = self._force_listen, 0
-        self._frames, self._text, self._force_listen = (), "", False
+    def _take_frames(self) -> list[Image]:
+        frames, self._frames = self._frames, ()
+        return [intake.picture(frame, intake.MAX_FRAME_PIXELS) for frame in frames]
 
-        def decode() -> list[Image]:
-            return [intake.picture(frame, intake.MAX_FRAME_PIXELS) for frame in frames]
+    def _report(self, events: list[Event], is_tail: bool, arrival: float) -> list[Delta]:
+        """`events` run up to a piece of speech, or to the end of the second."""
+        session, second = self._session, self._driver.second
+        usage = Usage(spoken=sum(len(each.tokens) for each in events if isinstance(each, Speech)))
+        if not is_tail:
+            rows = session._session._native.rows[: -len(second.tokens) - 1]
+            unit_token = session._engine.model.tokenize("<unit>", special=True)[0]
+            start = np.flatnonzero(rows == unit_token)[-1] if self.seconds else 0
+            usage.count(rows[start:])
+            usage.written = len(second.tokens)
+        self.usage += usage
+        self._unreported += usage
+        self._forgotten += sum(event.tokens for event in events if isinstance(event, Forgot))
 
-        pictures = await in_thread(decode) if frames else []
-        due = max(arrival + 1, self._due + DEADLINE_STEP)
-        is_promised = due <= time.monotonic() + MAX_LEAD_SECONDS
-        if is_promised:
-            self._due = due
-        session.set_deadline(due - time.monotonic() if is_promised else None)
-        try:
-            await session.prefill(*pictures, *parts)
-        except EncoderUnavailable:  # the call goes on by ear
-            dropped = len(pictures)
-            await session.prefill(*parts)
-        usage, self._opening, views = self._opening, Usage(), session.views
-        rows = session._session._native.rows
-        unit_token = service.engine.model.tokenize("<unit>", special=True)[0]
-        usage.count(rows[np.flatnonzero(rows == unit_token)[-1] :])
+        waited = time.monotonic() - arrival
+        metrics = write_metrics(session.stats, usage, session.context_length, waited)
+        metrics["vision_slices"] = 0 if is_tail else session.views
+        deltas = [delta | {"metrics": metrics} for delta in self._deltas(events, is_tail)]
+        if not is_tail:
+            self._metrics.unit_seconds.observe(second.latency)
+            self._metrics.missed_deadlines.inc(second.lateness > 0)
+            deltas[0] |= {
+                "usage": write_usage(self.usage),
+                "chunk_usage": write_usage(self._unreported),
+                "chunk_index": self.seconds,
+                "dropped_frames": second.dropped_frames or None,
+                "forgot_tokens": self._forgotten or None,
+            }
+            self.seconds += 1
+            self._unreported, self._forgotten = Usage(), 0
+        return deltas
 
-        async with aclosing(self._generate(session, force_listen)) as events:
-            unit = await _advance(session, events, usage)
-            usage.written = len(session.tokens)
-            now = time.monotonic()
-            service.metrics.unit_seconds.observe(now - arrival)
-            service.metrics.missed_deadlines.inc(now > due)
-            yield replace(unit, is_tail=False, views=views, dropped_frames=dropped)
-            while unit.may_go_on:
-                due += 1
-                session.set_deadline(due - time.monotonic() if is_promised else None)
-                unit = await _advance(session, events, Usage())
-                yield unit
-
-    async def _generate(
-        self, session: AsyncSession, force_listen: bool
-    ) -> AsyncGenerator[Event, None]:
-        """One second's events. A turn that has used up its tokens is ended as a limit."""
-        options = self._options
-        left = (options.max_turn_tokens or NO_LIMIT) - self._turn_tokens
-        # A second's first token, <|speak|>, is not said. Its own limit counts a closing one too.
-        is_near = left + 2 < (options.sampling.max_unit_tokens or 0)
-        is_cut = left <= 0 and not force_listen
-        async for event in session.generate(
-            force_listen=force_listen or is_cut, max_tokens=left + 1 if is_near else None
-        ):
-            if isinstance(event, Text):
-                self._turn_tokens += len(event.tokens)
-            elif isinstance(event, Listen | TurnEnd):
-                self._turn_tokens = 0
-            yield TurnEnd("limit") if is_cut and isinstance(event, TurnEnd) else event
-
-
-async def _advance(session: AsyncSession, rest: AsyncGenerator[Event, None], usage: Usage) -> Unit:
-    """Runs to the next speech, or to the end of the second."""
-    events = []
-    async for event in rest:
-        events.append(event)
-        if isinstance(event, Speech):
-            usage.spoken = len(event.tokens)
-            break
-    session.set_deadline(None)  # so that nobody waits for a next step
-    return Unit(events, usage, session.stats, session.context_length)
+    def _deltas(self, events: list[Event], is_tail: bool) -> list[Delta]:
+        """At least one for each second, so that a client can count on an answer to it."""
+        listens = Listen() in events
+        endings = [event.reason for event in events if isinstance(event, TurnEnd)]
+        deltas: list[Delta] = []
+        if not listens:
+            self._turn_id = self._turn_id or new_id("resp")
+            text = "".join(event.text for event in events if isinstance(event, Text))
+            pieces = [event.samples for event in events if isinstance(event, Speech)]
+            if text or not (pieces or endings or is_tail):
+                deltas.append({"kind": "text", "text": text})
+            deltas += ({"kind": "audio", "audio": write_audio(piece)} for piece in pieces)
+        turn_id = self._turn_id
+        if listens or endings:
+            deltas.append({"kind": "listen"})
+            if turn_id:  # OpenBMB's SDK takes a `text` here to mean that a turn has ended
+                reason = REASONS[endings[-1] if endings else "end"]
+                deltas[-1] |= {"text": "", "reason": reason, "interrupted": reason == "interrupted"}
+            self._turn_id = None
+        return [delta | {"response_id": turn_id} for delta in deltas]

@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import base64
+import secrets
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,6 @@ from omni_cpp.events import Stats
 from omni_cpp.media.pcm import RATE, Samples
 from omni_cpp.options import Sampling
 from omni_cpp.serve.faults import Refusal
-from omni_cpp.serve.protocols.openbmb.call import CallOptions, Input
 from omni_cpp.serve.protocols.schema import (
     CacheOptions,
     Options,
@@ -29,6 +29,7 @@ from omni_cpp.serve.request import MAX_MESSAGES, Media, Request, VoiceChoice, to
 
 MAX_FRAMES = 8  # in one message of a call
 MAX_SYSTEM_CHARACTERS = 100_000
+REASONS = {"end": "turn_end", "limit": "length", "interrupted": "interrupted"}
 
 LiveSlices = Annotated[int, Field(ge=1, le=9)]
 InputId = Annotated[str, Field(max_length=256)] | int
@@ -121,19 +122,6 @@ class Payload(CacheOptions):
             _recording(self.voice.spoken, "payload.voice.tts_ref_audio_base64"),
         )
 
-    def call_options(self) -> CallOptions:
-        return CallOptions(
-            system=self.system or None,
-            voice=self.voice_choice(),
-            speak=self.may_speak,
-            sampling=self.config.sampling(),
-            seed=to_seed(self.config.seed),
-            rate=self.config.sample_rate,
-            max_turn_tokens=self.config.max_tokens,
-            max_context=self.config.max_kv_tokens,
-            cache_key=self.cache_key(),
-        )
-
 
 class Init(ClientEvent):
     payload: Payload
@@ -163,10 +151,8 @@ class _CallInput(_Hints):
 class CallAppend(ClientEvent):
     input: _CallInput
 
-    def to_input(self, payload: Payload, arrival: float) -> Input:
+    def frames(self, payload: Payload) -> list[Media]:
         given, frames = self.input, self.input.frames or []
-        if given.audio is None and not given.text:
-            raise Refusal("input.audio: Field required", param="input.audio")
         if len(frames) > MAX_FRAMES:
             raise Refusal(f"input.video_frames: send at most {MAX_FRAMES} frames at a time")
         usual = payload.max_slice_nums or (2 if payload.config.vision_hd else 1)
@@ -174,16 +160,10 @@ class CallAppend(ClientEvent):
         each = slices if isinstance(slices, list) else [slices] * len(frames)
         if frames and len(each) != len(frames):
             raise Refusal("input.max_slice_nums: give one number, or one for each frame")
-        return Input(
-            audio=None if given.audio is None else Media("samples", given.audio, "input.audio"),
-            text=given.text,
-            frames=[
-                Media("image", frame, f"input.video_frames.{index}", each[index])
-                for index, frame in enumerate(frames)
-            ],
-            force_listen=given.force_listen or given.hints.force_listen,
-            arrival=arrival,
-        )
+        return [
+            Media("image", frame, f"input.video_frames.{index}", each[index])
+            for index, frame in enumerate(frames)
+        ]
 
 
 class _Part(Options):
@@ -303,6 +283,10 @@ class ChatAppend(ClientEvent):
             omni_mode=given.omni_mode,
             cache_key=given.cache_key() or payload.cache_key(),
         )
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 def write_audio(samples: Samples) -> str:

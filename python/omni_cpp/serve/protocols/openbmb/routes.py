@@ -17,16 +17,18 @@ from fastapi import APIRouter, Request, WebSocket
 from omni_cpp.engine import QueuePosition, Ticket
 from omni_cpp.engine.tasks import first_of
 from omni_cpp.errors import QueueFull
-from omni_cpp.events import Forgot, Listen, Reasoning, Speech, Text, TurnEnd
+from omni_cpp.events import Reasoning, Speech, Text
 from omni_cpp.media.pcm import NO_SAMPLES
 from omni_cpp.serve.faults import Refusal, shutting_down, to_refusal
 from omni_cpp.serve.http.channel import Channel, Ending, Gone
-from omni_cpp.serve.protocols.openbmb.call import Call, Unit
+from omni_cpp.serve.protocols.openbmb.call import RealtimeCall, session_for
 from omni_cpp.serve.protocols.openbmb.messages import (
+    REASONS,
     CallAppend,
     ChatAppend,
     Init,
     Payload,
+    new_id,
     write_audio,
     write_metrics,
     write_usage,
@@ -38,8 +40,6 @@ from omni_cpp.serve.service import Service
 PROTOCOL = "map.realtime"
 DELTA = "response.output.delta"
 MAX_IGNORED_FIELDS = 32  # that one event lists
-
-_REASONS = {"end": "turn_end", "limit": "length", "interrupted": "interrupted"}
 
 _log = logging.getLogger("omni_cpp")
 
@@ -83,24 +83,17 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
-
-
 class Connection:
     """One connection. Without a `mode` it is on /backend, where the first message names one."""
 
     def __init__(self, service: Service, channel: Channel, mode: str | None) -> None:
-        self.id = _new_id("sess")
+        self.id = new_id("sess")
         self.is_free = asyncio.Event()
         self._service, self._channel, self._mode = service, channel, mode
         self._is_backend = mode is None
         self._ended: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
         self._usage = Usage()
         self._steps = 0
-        # What a second's first delta reports. That of a tail waits for the next second.
-        self._unreported, self._forgotten = Usage(), 0
-        self._turn_id: str | None = None  # while the model speaks
         self._ignored: list[str] = []  # unknown fields, until the next event names them
 
     def ignore(self, fields: Iterable[str]) -> None:
@@ -169,9 +162,7 @@ class Connection:
             payload.check_mode(is_chat=ticket is None)
             if ticket is None:
                 await self._chat(payload)
-            call = Call(self._service, ticket, payload.call_options())
-            stack.push_async_callback(call.close)
-            await first_of(self._call(call, payload), self._time_limit())
+            await first_of(self._call(stack, ticket, payload), self._time_limit())
 
     async def _initialization(self) -> Payload:
         return self._read(Init, (await self._channel.expect("session.init")).message).payload
@@ -218,61 +209,19 @@ class Connection:
         fields["ignored_fields"], self._ignored = self._ignored or None, []
         await self._channel.send({"type": event_type, "session_id": self.id, **fields})
 
-    async def _call(self, call: Call, payload: Payload) -> NoReturn:
-        await call.open()
+    async def _call(self, stack: AsyncExitStack, ticket: Ticket, payload: Payload) -> NoReturn:
+        session = await stack.enter_async_context(await session_for(self._service, ticket, payload))
+        call = RealtimeCall(session, payload, self._service.metrics)
         await self._announce("full_duplex")
         active_at = time.monotonic()  # a trickle that makes no whole second does not hold a slot
         while True:
             received = await self._channel.expect("input.append", time.monotonic() - active_at)
             append = self._read(CallAppend, received.message)
-            async with aclosing(call.take(append.to_input(payload, received.arrival))) as units:
-                async for unit in units:
-                    await self._report(unit, append.input.input_id, received.arrival)
+            async with aclosing(call.answer(append, received.arrival)) as deltas:
+                async for delta in deltas:
+                    self._usage, self._steps = call.usage, call.seconds
+                    await self._send(DELTA, **delta, input_id=append.input.input_id)
                     active_at = time.monotonic()
-
-    async def _report(self, unit: Unit, input_id: object, arrival: float) -> None:
-        self._usage += unit.usage
-        self._unreported += unit.usage
-        self._forgotten += sum(event.tokens for event in unit.events if isinstance(event, Forgot))
-        waited = time.monotonic() - arrival
-        metrics = write_metrics(unit.stats, unit.usage, unit.context_length, waited)
-        metrics["vision_slices"] = unit.views
-        first = {}
-        if not unit.is_tail:
-            first = {
-                "usage": write_usage(self._usage),
-                "chunk_usage": write_usage(self._unreported),
-                "chunk_index": self._steps,
-                "dropped_frames": unit.dropped_frames or None,
-                "forgot_tokens": self._forgotten or None,
-            }
-            self._steps += 1
-            self._unreported, self._forgotten = Usage(), 0
-        for delta in self._deltas(unit):
-            await self._send(DELTA, **delta, **first, input_id=input_id, metrics=metrics)
-            first = {}
-
-    def _deltas(self, unit: Unit) -> list[dict[str, Any]]:
-        """At least one for each second, so that a client can count on an answer to it."""
-        listens = any(isinstance(event, Listen) for event in unit.events)
-        endings = [event.reason for event in unit.events if isinstance(event, TurnEnd)]
-        deltas: list[dict[str, Any]] = []
-        if not listens:
-            self._turn_id = self._turn_id or _new_id("resp")
-            text = "".join(event.text for event in unit.events if isinstance(event, Text))
-            pieces = [event.samples for event in unit.events if isinstance(event, Speech)]
-            if text or not (pieces or endings or unit.is_tail):
-                deltas.append({"kind": "text", "text": text})
-            if pieces:
-                deltas.append({"kind": "audio", "audio": write_audio(np.concatenate(pieces))})
-        turn_id = self._turn_id
-        if listens or endings:
-            deltas.append({"kind": "listen"})
-            if turn_id:  # OpenBMB's SDK takes a `text` here to mean that a turn has ended
-                reason = _REASONS[endings[-1] if endings else "end"]
-                deltas[-1] |= {"text": "", "reason": reason, "interrupted": reason == "interrupted"}
-            self._turn_id = None
-        return [delta | {"response_id": turn_id} for delta in deltas]
 
     async def _chat(self, payload: Payload) -> NoReturn:
         await self._announce("turn_based")
@@ -283,7 +232,7 @@ class Connection:
 
     async def _reply(self, append: ChatAppend, payload: Payload, arrival: float) -> None:
         request, streams = append.to_request(payload), append.input.streaming
-        ids = {"response_id": _new_id("resp"), "input_id": append.input.input_id}
+        ids = {"response_id": new_id("resp"), "input_id": append.input.input_id}
         reasoning, pieces, end = "", [NO_SAMPLES], Finished()
         async with aclosing(self._service.replies.answer(request)) as events:
             async for event in events:
@@ -305,7 +254,7 @@ class Connection:
             text=end.text,
             reasoning=reasoning or None,
             audio=write_audio(np.concatenate(pieces)) or None,
-            reason=_REASONS[end.reason],
+            reason=REASONS[end.reason],
             metrics=write_metrics(
                 end.stats, end.usage, end.context_length, time.monotonic() - arrival
             ),
