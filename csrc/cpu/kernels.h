@@ -46,25 +46,51 @@ constexpr int group_bytes(DType dtype) {
 }
 inline constexpr int kSuperHeaderBytes = 4;
 
-// 32 activations in 8 bits.
+// How activations become 8 bits. Only kernels with `short_sums` take the last two.
+enum class Rounding {
+  kGroups,       // a group's peak becomes 127
+  kSuperblocks,  // for K-quants: eight groups share a scale
+  kHeadroom,     // for Q8_0: a group's scale also keeps its products' sums within 16 bits
+};
+
+// 32 activations in 8 bits, with what the offsets and minimums of the weights need.
 struct ByteGroup {
   int32_t quads[8];
   float scale;
-  float sum;           // of the rounded values
-  int32_t offsets[2];  // -32 times the sum of each half's codes, for Q6_K
-  int32_t centring;    // -128 times the sum of all codes, for Q8_0
+  union {
+    struct {
+      float sum;           // of the rounded values
+      int32_t offsets[2];  // -32 times the sum of each half's codes, for Q6_K
+      int32_t centring;    // -128 times the sum of all codes, for Q8_0
+    } plain;
+    int32_t starts[4];  // with kHeadroom: of the 16-bit sums of each two quads
+  };
 };
+
+// With kSuperblocks, 256 activations are a piece for each group's quads, then the summary, and
+// then two pieces of starts. So a product reads little besides the codes.
+union SuperblockPiece {
+  int32_t quads[8];
+  struct {
+    int16_t totals[8];  // of each group's codes, for the minimums
+    float scale;
+  } summary;
+  int32_t starts[4][2];  // of the 16-bit sums of each half of four groups, for Q6_K
+};
+inline constexpr int kSummaryPiece = 8, kStartsPiece = 9, kSuperblockPieces = 11;
 
 struct BlockJob {
   DType dtype;
   const std::byte* panel;
-  const ByteGroup* x;  // a row follows the last
+  const void* x;  // ByteGroups or SuperblockPieces, in which a row follows the last
   int64_t group_step;
   int tap_step;
   int taps;
   int groups;  // in a tap
   int rows;
-  float* sums;  // [rows, width]
+  int panels;         // more than one only with `short_sums`, and for at most kFewRows
+  size_t panel_step;  // in bytes
+  float* sums;        // [panels, rows, width]
 };
 
 // Queries that share keys and values.
@@ -84,6 +110,11 @@ struct AttentionJob {
   const float* distance_bias;
 };
 
+// The most rows of a job. Their sums are finished together, while they are in the first cache.
+inline constexpr int kRowBlock = 108;
+// A product with so few rows waits for memory, which is faster when several panels are read at
+// once.
+inline constexpr int kFewRows = 2, kPanelsAtOnce = 4;
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxPanelWidth = 64;
 inline constexpr int kFewQueries = 8;
@@ -94,6 +125,7 @@ struct Kernels {
   int dense_width;
   int block_width;
   bool has_pairs;
+  bool short_sums;  // products of bytes are summed in 16 bits, as on AVX2 without VNNI
 
   void (*dense)(Dense format, const DenseJob& job);
   void (*spans)(const DenseJob& job);  // of one tap
@@ -108,9 +140,9 @@ struct Kernels {
   void (*stage)(Dense format, const Activation& before, const float* x, int count, float* words);
   void (*stage_spans)(const Activation& before, const float* x, int count, float* words);
   void (*stage_span_weights)(const float* row, int count, float* words);
-  // One row of activations as groups `step` apart. The last group is padded with zeros.
-  void (*quantize)(const Activation& before, const float* x, int count, ByteGroup* groups,
-                   int step);
+  // One row of activations as groups or pieces `step` apart. The last group is padded with zeros.
+  void (*quantize)(Rounding rounding, const Activation& before, const float* x, int count,
+                   void* groups, int step);
 
   void (*normalize)(const Norm& norm, const Activation& after, const float* x, int count, float* y);
   void (*swiglu)(const float* gate, const float* up, int count, float* y);

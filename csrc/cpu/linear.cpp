@@ -6,9 +6,6 @@
 namespace omni::cpu {
 namespace {
 
-// Rows whose sums are finished together, while they are still in the first cache.
-constexpr int kRowBlock = 108;
-
 // A part's panels, and the column of the output where they begin.
 struct Target {
   const op::Linear& op;
@@ -128,48 +125,71 @@ void multiply_expanded(const Machine& machine, const Target& target, Arena& scra
 }
 
 struct ByteRows {
-  const ByteGroup* groups = nullptr;  // [groups, rows], from the first row of padding
+  const std::byte* pieces = nullptr;  // [pieces, rows], from the first row of padding
+  int piece_bytes = 0;
   int rows = 0;
+  Rounding rounding = Rounding::kGroups;
 };
 
-ByteRows quantize_rows(const Machine& machine, const op::Linear& op, Arena& scratch) {
-  const int64_t groups = divide_up(op.x.columns, kGroupValues);
-  const int rows = input_rows(op);
-  ByteGroup* bytes = scratch.array<ByteGroup>(groups * rows).data();
+Rounding rounding_for(const Kernels& kernels, DType weights) {
+  if (!kernels.short_sums) return Rounding::kGroups;
+  if (is_k_quant(weights)) return Rounding::kSuperblocks;
+  return weights == DType::kQ8_0 ? Rounding::kHeadroom : Rounding::kGroups;
+}
+
+ByteRows quantize_rows(const Machine& machine, const op::Linear& op, Rounding rounding,
+                       Arena& scratch) {
+  const bool shared = rounding == Rounding::kSuperblocks;
+  const int groups = divide_up(op.x.columns, kGroupValues), rows = input_rows(op);
+  const int64_t pieces = shared ? groups / 8 * kSuperblockPieces : groups;
+  const int size = shared ? sizeof(SuperblockPiece) : sizeof(ByteGroup);
+  std::byte* bytes = scratch.bytes(pieces * rows * size);
   machine.pool.run_ranges(rows, row_grain(op.x.columns), [&](int first, int last) {
     for (int row = first; row < last; ++row) {
       const int source = row - op.padding;
       if (source < 0 || source >= op.x.rows) {
-        for (int64_t group = 0; group < groups; ++group) bytes[group * rows + row] = {};
+        for (int64_t piece = 0; piece < pieces; ++piece)
+          std::fill_n(bytes + (piece * rows + row) * size, size, std::byte{});
       } else {
-        machine.kernels.quantize(op.before, op.x.row(source), op.x.columns, bytes + row, rows);
+        machine.kernels.quantize(rounding, op.before, op.x.row(source), op.x.columns,
+                                 bytes + row * size, rows);
       }
     }
   });
-  return {bytes, rows};
+  return {bytes, size, rows, rounding};
 }
 
 void multiply_bytes(const Machine& machine, const Target& target, const ByteRows& x) {
   const op::Linear& op = target.op;
   const PackedPart& part = target.part;
-  share_panels(machine.pool, part.panels, op.y.rows, [&](int panel, int first, int last, int) {
+  const Kernels& kernels = machine.kernels;
+  const int width = kernels.block_width;
+  const int at_once = kernels.short_sums && op.y.rows <= kFewRows ? kPanelsAtOnce : 1;
+  // A task's panels are this far apart, so that the next task continues each stream of memory.
+  const int apart = divide_up(part.panels, at_once);
+  const auto work = [&](int panel, int first, int last, int) {
     alignas(64) float sums[kRowBlock * kMaxPanelWidth];
+    const int panels = divide_up(part.panels - panel, apart);
     // The kernel takes consecutive rows, which a stride does not give.
     const int most = op.stride == 1 ? kRowBlock : 1;
     for (int row = first; row < last; row += most) {
       const int rows = std::min(most, last - row);
-      machine.kernels.blocks({.dtype = part.dtype,
-                              .panel = part.data + panel * part.panel_bytes,
-                              .x = x.groups + row * op.stride,
-                              .group_step = x.rows,
-                              .tap_step = op.dilation,
-                              .taps = op.weight->taps,
-                              .groups = divide_up(op.x.columns, kGroupValues),
-                              .rows = rows,
-                              .sums = sums});
-      target.finish(machine.kernels, sums, machine.kernels.block_width, panel, row, rows);
+      kernels.blocks({.dtype = part.dtype,
+                      .panel = part.data + panel * part.panel_bytes,
+                      .x = x.pieces + row * op.stride * x.piece_bytes,
+                      .group_step = x.rows,
+                      .tap_step = op.dilation,
+                      .taps = op.weight->taps,
+                      .groups = divide_up(op.x.columns, kGroupValues),
+                      .rows = rows,
+                      .panels = panels,
+                      .panel_step = apart * part.panel_bytes,
+                      .sums = sums});
+      for (int i = 0; i < panels; ++i)
+        target.finish(kernels, sums + i * rows * width, width, panel + i * apart, row, rows);
     }
-  });
+  };
+  share_panels(machine.pool, apart, op.y.rows, work);
 }
 
 }  // namespace
@@ -185,7 +205,9 @@ void linear(const Machine& machine, const op::Linear& op, Arena& scratch) {
     } else if (machine.precision == Precision::kExact) {
       multiply_expanded(machine, target, scratch);
     } else {
-      if (!bytes.groups) bytes = quantize_rows(machine, op, scratch);
+      const Rounding rounding = rounding_for(machine.kernels, part.dtype);
+      if (!bytes.pieces || bytes.rounding != rounding)
+        bytes = quantize_rows(machine, op, rounding, scratch);
       multiply_bytes(machine, target, bytes);
     }
     column += part.outputs;

@@ -76,7 +76,7 @@ class OpSuite {
     for (const DTypeTraits& type : kDTypes) {
       if (type.block_values == 1) continue;
       for (const auto& [rows, blocks, outputs] :
-           {std::array{1, 3, 70}, {3, 1, 33}, {13, 2, 97}, {98, 1, 17}}) {
+           {std::array{1, 3, 70}, {2, 2, 150}, {3, 1, 33}, {13, 2, 97}, {98, 1, 17}}) {
         const int inputs = blocks * (type.block_values == 32 ? 96 : 256);
         test(tolerance, join_text(type.name, " product ", rows, "x", inputs, "x", outputs),
              [=](Rig& rig) {

@@ -1,83 +1,39 @@
-// Products with quantized panels. A group of weights is unpacked once, into registers, and then
-// meets every row.
+// Products with quantized panels, where bytes are summed in 32 bits. A group of weights is unpacked
+// once, into registers, and then meets every row.
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/kernels/simd.h"
+#include "cpu/kernels/panel_reader.h"
 
 namespace omni::cpu {
 namespace {
 
-constexpr int kBlockWidth = kBlockVectors * kLanes;
-
-// A weight is scale * code + shift. In Q6_K it is scale * (code - 32), with `shift` standing for
-// the scale of the group's second half.
-struct WeightGroup {
-  Codes codes;
-  Floats scale[kBlockVectors], shift[kBlockVectors];
-};
-
-template <DType kType>
-class PanelReader {
- public:
-  static constexpr int kBits = code_bits(kType);
-
-  explicit PanelReader(const std::byte* panel) : at_(panel) {}
-
-  OMNI_INLINE void read(int index, WeightGroup& group) {
-    if (kIsK && index % 8 == 0) {
-      header_ = at_;
-      at_ += kSuperHeaderBytes * kBlockWidth;
-    }
-    OMNI_UNROLL
-    for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(at_ + kFetchAhead + line);
+// Quads [kFirst, kFirst + kCount) of several rows against several vectors of codes. Where one
+// instruction takes a quad, the sums advance side by side, so that none waits for its last step.
+template <int kBits, int kFirst, int kCount, int kRows>
+OMNI_INLINE void dot_rows(Ints (&sums)[kRows][kBlockVectors], const Codes& codes,
+                          const ByteGroup* x) {
+#ifdef __ARM_FEATURE_MATMUL_INT8
+  if constexpr (kRows == 2) {
     OMNI_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
-      read_codes(at_ + 4 * kLanes * v, group.codes[v]);
-      read_scales(at_ + 4 * kBits * kBlockWidth, v * kLanes, group.scale[v], group.shift[v]);
+      dot_two_rows<kBits, kCount>(sums[0][v], sums[1][v], codes[v] + kFirst, x[0].quads + kFirst,
+                                  x[1].quads + kFirst);
     }
-    at_ += kBytes;
+    return;
   }
-
- private:
-  static constexpr bool kIsK = is_k_quant(kType);
-  static constexpr int kOffset = code_offset(kType);
-  static constexpr int kBytes = group_bytes(kType) * kBlockWidth;
-  static constexpr int kFetchAhead = 4096;
-
-  OMNI_INLINE static void read_codes(const std::byte* at, Words (&codes)[8]) {
+#endif
+  constexpr int kStep = kDotStep < kCount ? kDotStep : kCount;
+  OMNI_UNROLL
+  for (int q = kFirst; q < kFirst + kCount; q += kStep) {
     OMNI_UNROLL
-    for (int q = 0; q < 8; ++q) {
-      if constexpr (kBits == 8) {
-        codes[q] = load<Words>(at + q * 4 * kBlockWidth);
-      } else {
-        codes[q] = load<Words>(at + q % 4 * 4 * kBlockWidth) >> (q / 4 * 4) & 0x0f0f0f0f;
-      }
-      if constexpr (kBits == 5 || kBits == 6) {
-        const int bit = q * (kBits - 4), shift = 4 - bit % 8;
-        const Words high = load<Words>(at + (4 + bit / 8) * 4 * kBlockWidth);
-        codes[q] |=
-            (shift > 0 ? high << shift : high >> -shift) & (kBits == 5 ? 0x10101010 : 0x30303030);
-      }
+    for (int r = 0; r < kRows; ++r) {
+      OMNI_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v)
+        sums[r][v] = dot_quads<kBits, kStep>(sums[r][v], codes[v] + q, x[r].quads + q);
     }
   }
-
-  OMNI_INLINE void read_scales(const std::byte* at, int column, Floats& scale,
-                               Floats& shift) const {
-    if constexpr (kIsK) {
-      const Floats common = load_halves(header_ + 2 * column);
-      scale = common * load_signed_bytes(at + column);
-      shift = load_signed_bytes(at + kBlockWidth + column) *
-              (kBits == 6 ? common : -load_halves(header_ + 2 * (kBlockWidth + column)));
-    } else {
-      scale = load_halves(at + 2 * column);
-      shift = kOffset ? scale * float{-kOffset} : load_halves(at + 2 * (kBlockWidth + column));
-    }
-  }
-
-  const std::byte* at_;
-  const std::byte* header_ = nullptr;
-};
+}
 
 // Quads [kFirst, kFirst + kCount) of kRows rows against all the panel's outputs.
 template <int kBits, int kFirst, int kCount, int kRows>
@@ -85,8 +41,8 @@ OMNI_INLINE void add_products(float* sums, const WeightGroup& weights, const Byt
   Ints dots[kRows][kBlockVectors];
   OMNI_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const int32_t start = kBits == 6                        ? x[r].offsets[kFirst / 4]
-                          : kBits == 8 && !kDotCentresBytes ? x[r].centring
+    const int32_t start = kBits == 6                        ? x[r].plain.offsets[kFirst / 4]
+                          : kBits == 8 && !kDotCentresBytes ? x[r].plain.centring
                                                             : 0;
     OMNI_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) dots[r][v] = splat(start);
@@ -94,7 +50,7 @@ OMNI_INLINE void add_products(float* sums, const WeightGroup& weights, const Byt
   dot_rows<kBits, kFirst, kCount>(dots, weights.codes, x);
   OMNI_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Floats scale = splat(x[r].scale), total = splat(x[r].sum);
+    const Floats scale = splat(x[r].scale), total = splat(x[r].plain.sum);
     OMNI_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
       float* at = sums + r * kBlockWidth + v * kLanes;
@@ -118,7 +74,7 @@ template <DType kType>
 [[gnu::noinline]] void multiply_row(const BlockJob& job) {
   Floats sums[kBlockVectors] = {};
   PanelReader<kType> reader(job.panel);
-  const ByteGroup* x = job.x;
+  const ByteGroup* x = static_cast<const ByteGroup*>(job.x);
   for (int index = 0; index < job.groups; ++index, x += job.group_step) {
     WeightGroup weights;
     reader.read(index, weights);
@@ -137,7 +93,7 @@ void multiply_blocks(const BlockJob& job) {
   PanelReader<kType> reader(job.panel);
   const int64_t group_step = job.group_step;
   for (int tap = 0; tap < job.taps; ++tap) {
-    const ByteGroup* x = job.x + tap * job.tap_step;
+    const ByteGroup* x = static_cast<const ByteGroup*>(job.x) + tap * job.tap_step;
     for (int index = 0, groups = job.groups; index < groups; ++index, x += group_step) {
       WeightGroup weights;
       reader.read(index, weights);
@@ -149,47 +105,8 @@ void multiply_blocks(const BlockJob& job) {
   }
 }
 
-template <DType kType>
-void expand_blocks(const std::byte* panel, int groups, float* dense) {
-  PanelReader<kType> reader(panel);
-  for (int index = 0; index < groups; ++index) {
-    WeightGroup group;
-    reader.read(index, group);
-    for (int i = 0; i < kGroupValues; ++i, dense += kDenseVectors * kLanes) {
-      OMNI_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v) {
-        const Floats code = to_floats((Ints)(group.codes[v][i / 4] >> (i % 4 * 8) & 255));
-        store(dense + v * kLanes, kType == DType::kQ6_K
-                                      ? (code - 32) * (i < 16 ? group.scale : group.shift)[v]
-                                      : fma(code, group.scale[v], group.shift[v]));
-      }
-    }
-  }
-}
-
-template <typename Call>
-OMNI_INLINE void with_block_type(DType dtype, const Call& call) {
-  using enum DType;
-  // clang-format off
-  switch (dtype) {
-    case kQ4_0: return call.template operator()<kQ4_0>();
-    case kQ4_1: return call.template operator()<kQ4_1>();
-    case kQ5_0: return call.template operator()<kQ5_0>();
-    case kQ5_1: return call.template operator()<kQ5_1>();
-    case kQ4_K: return call.template operator()<kQ4_K>();
-    case kQ5_K: return call.template operator()<kQ5_K>();
-    case kQ6_K: return call.template operator()<kQ6_K>();
-    default: return call.template operator()<kQ8_0>();
-  }
-  // clang-format on
-}
-
 void blocks(const BlockJob& job) {
   with_block_type(job.dtype, [&]<DType kType>() { multiply_blocks<kType>(job); });
-}
-
-void expand(DType dtype, const std::byte* panel, int groups, float* dense) {
-  with_block_type(dtype, [&]<DType kType>() { expand_blocks<kType>(panel, groups, dense); });
 }
 
 }  // namespace

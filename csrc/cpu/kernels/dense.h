@@ -47,19 +47,22 @@ OMNI_INLINE void store_tile(float* to, const Floats (&sums)[kRows][kVectors]) {
 
 // Calls tile.operator()<rows>(first) over `count` rows. A last tile of one or two rows would leave
 // the multipliers waiting, so seven or eight rows make two tiles of three or four.
-template <typename Tile>
+template <int kMost = kTileRows, typename Tile>
 OMNI_INLINE void for_each_tile(int count, const Tile& tile) {
-  for (int first = 0, rows = 0; first < count; first += rows) {
-    const int left = count - first;
-    rows = left == 7 || left == 8 ? 4 : smaller(left, kTileRows);
+  const int rest = count % kMost;
+  const bool evens_out = kMost == 6 && count > kMost && (rest == 1 || rest == 2);
+  int first = 0;
+  for (const int whole = count - rest - evens_out * kMost; first < whole; first += kMost)
+    tile.template operator()<kMost>(first);
+  for (int rows = 0; first < count; first += rows) {
+    rows = count - first > kMost ? 4 : count - first;
     // clang-format off
     switch (rows) {
       case 1: tile.template operator()<1>(first); break;
       case 2: tile.template operator()<2>(first); break;
       case 3: tile.template operator()<3>(first); break;
-      case 4: tile.template operator()<4>(first); break;
-      case 5: tile.template operator()<5>(first); break;
-      default: tile.template operator()<kTileRows>(first);
+      case 4: if constexpr (kMost > 4) tile.template operator()<4>(first); break;
+      default: if constexpr (kMost > 5) tile.template operator()<5>(first);
     }
     // clang-format on
   }

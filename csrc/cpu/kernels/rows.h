@@ -22,37 +22,6 @@ void stage(Dense format, const Activation& before, const float* x, int count, fl
   });
 }
 
-void quantize(const Activation& before, const float* x, int count, ByteGroup* groups, int step) {
-  constexpr int kVectors = kGroupValues / kLanes;
-  with_activation(before, [=](auto activate) {
-    for (int start = 0; start < count; start += kGroupValues) {
-      ByteGroup& group = groups[start / kGroupValues * int64_t{step}];
-      Floats values[kVectors], peaks = {}, halves[2] = {};
-      OMNI_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const int i = start + v * kLanes;
-        values[v] = i < count ? activate(load_some(x + i, count - i), i, count - i) : Floats{};
-        peaks = max(peaks, abs(values[v]));
-      }
-      const float peak = max_lane(peaks);
-      const float inverse = peak > 1e-30f ? 127 / peak : 0;
-      OMNI_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Ints codes = round_to_ints(values[v] * inverse);
-        store_bytes(group.quads + v * kLanes / 4, codes);
-        halves[2 * v / kVectors] += to_floats(codes);
-      }
-      const Floats sums = {sum_lanes(halves[0]), sum_lanes(halves[1])};
-      const Ints offsets = round_to_ints(sums * -32);
-      group.scale = peak / 127;
-      group.sum = group.scale * (sums[0] + sums[1]);
-      group.offsets[0] = offsets[0];
-      group.offsets[1] = offsets[1];
-      group.centring = 4 * (offsets[0] + offsets[1]);
-    }
-  });
-}
-
 void finish(const op::Linear& op, float* sums, int width, int row, int rows, int column,
             int columns) {
   with_activation(op.after, [&](auto activate) {

@@ -9,7 +9,6 @@ namespace omni::cpu {
 namespace {
 
 constexpr int kDenseVectors = 4;
-constexpr int kBlockVectors = 2;
 
 OMNI_INLINE Floats splat(float value) { return vdupq_n_f32(value); }
 OMNI_INLINE Ints splat(int32_t value) { return vdupq_n_s32(value); }

@@ -17,13 +17,11 @@ namespace {
 
 #ifdef __AVX512F__
 constexpr int kDenseVectors = 4;  // six rows of them leave 8 of 32 registers free
-constexpr int kBlockVectors = 2;
 #define OMNI_X86(name) _mm512_##name
 using Native = __m512i;
 using HalfNative = __m256i;
 #else
 constexpr int kDenseVectors = 2;
-constexpr int kBlockVectors = 1;
 #define OMNI_X86(name) _mm256_##name
 using Native = __m256i;
 using HalfNative = __m128i;
@@ -146,33 +144,78 @@ OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
 
 #else
 
-constexpr bool kDotCentresBytes = true;
-constexpr int kDotStep = 8, kDotRows = 1;
+// Without VNNI, one instruction multiplies bytes and adds pairs of the products into 16 bits, and a
+// second widens those. The kernels put off the second for as long as the sums are sure to fit.
+#define OMNI_SHORT_SUMS
+
 constexpr int kSpanMost = 63, kSpanOffset = 64;  // two products must fit 16 bits
 
 OMNI_INLINE Ints add_quad(Ints sum, Words codes, Ints quad) {
   return sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((Native)codes, (Native)quad),
                                        _mm256_set1_epi16(1));
 }
+
+// For an array that is better read again from the first cache than held in registers.
+template <typename Array>
+OMNI_INLINE void keep_in_memory(Array& values) {
+  asm volatile("" : "+m"(values));
+}
+
+// Finishes a sum here. Left free, the compiler puts off a tile's additions and spills their terms.
+OMNI_INLINE void keep_in_register(Ints& sum) { asm volatile("" : "+x"(sum)); }
+
+// In each lane, the sum of the products of two pairs of signed 16-bit numbers.
+OMNI_INLINE Ints dot_shorts(Ints a, Ints b) {
+  return (Ints)_mm256_madd_epi16((Native)a, (Native)b);
+}
+OMNI_INLINE Ints widen(Ints shorts) { return dot_shorts(shorts, splat(0x10001)); }
+
+// Lane i pairs the signed bytes low[i] and high[i], as 16-bit numbers.
+OMNI_INLINE Ints zip_bytes(const void* low, const void* high) {
+  return (Ints)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(_mm_loadu_si64(low), _mm_loadu_si64(high)));
+}
+
+// A run of kCount quads, for a tile of rows against two vectors of outputs. Each lane has two
+// 16-bit sums: one for the first two bytes of every quad, and one for the last two. They wrap
+// around, so only their final values must fit, and each sum of two neighbouring products.
+//
+// With kStarts, a row's sums begin at start_at(row). They end in finish(row, vector, sums).
+// The instructions are spelled out, since given intrinsics the compiler regroups and spills them.
+template <int kCount, int kRows, bool kStarts>
+OMNI_INLINE void dot_run(const auto& codes_at, const auto& quad_at, const auto& start_at,
+                         const auto& finish) {
+  Ints sums[kRows][2];
+  OMNI_UNROLL
+  for (int q = 0; q < kCount; ++q) {
+    const Words first = codes_at(q, 0), second = codes_at(q, 1);
+    OMNI_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      Ints products[2];
+      asm volatile("vpmaddubsw %2, %3, %0\n vpmaddubsw %2, %4, %1"
+                   : "=&x"(products[0]), "=x"(products[1])
+                   : "x"(splat(quad_at(r, q))), "x"(first), "x"(second));
+      const Ints start = splat(kStarts && q == 0 ? start_at(r) : 0);
+      OMNI_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        if (q > 0) asm volatile("vpaddw %1, %0, %0" : "+x"(sums[r][v]) : "x"(products[v]));
+        if (q == 0) sums[r][v] = products[v];
+        if (q == 0 && kStarts) asm volatile("vpaddw %1, %0, %0" : "+x"(sums[r][v]) : "x"(start));
+      }
+      if (q == kCount - 1) finish(r, 0, sums[r][0]), finish(r, 1, sums[r][1]);
+    }
+  }
+}
+
 template <int kBits, int kCount>
 OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
-  constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;  // quads whose sum fits 16 bits
+  static_assert(kCount <= 128 >> kBits, "the sums must fit 16 bits");
+  Native shorts = {};
   OMNI_UNROLL
-  for (int first = 0; first < kCount; first += kRun) {
-    Native shorts = {};
-    OMNI_UNROLL
-    for (int q = first; q < first + kRun; ++q) {
-      Native weights = (Native)codes[q], inputs = (Native)splat(quads[q]);
-      if (kBits == 8) {
-        const Native centred = (Native)(codes[q] ^ 0x80808080);
-        weights = _mm256_abs_epi8(centred);
-        inputs = _mm256_sign_epi8(inputs, centred);
-      }
-      shorts = _mm256_add_epi16(shorts, _mm256_maddubs_epi16(weights, inputs));
-    }
-    sum += (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1));
+  for (int q = 0; q < kCount; ++q) {
+    shorts =
+        _mm256_add_epi16(shorts, _mm256_maddubs_epi16((Native)codes[q], (Native)splat(quads[q])));
   }
-  return sum;
+  return sum + widen((Ints)shorts);
 }
 
 #endif

@@ -3,11 +3,16 @@
 
 #include "cpu/kernels/attend_few.h"
 #include "cpu/kernels/attend_many.h"
-#include "cpu/kernels/blocks.h"
 #include "cpu/kernels/ceilings.h"
 #include "cpu/kernels/dense.h"
+#include "cpu/kernels/quantize.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/spans.h"
+#ifdef OMNI_SHORT_SUMS
+#include "cpu/kernels/short_blocks.h"
+#else
+#include "cpu/kernels/blocks.h"
+#endif
 
 namespace omni::cpu {
 namespace {
@@ -18,6 +23,7 @@ constexpr Kernels make_table(const char* name) {
           .dense_width = kDenseVectors * kLanes,
           .block_width = kBlockWidth,
           .has_pairs = kHasPairs,
+          .short_sums = kShortSums,
           .dense = dense,
           .spans = multiply_spans,
           .blocks = blocks,
