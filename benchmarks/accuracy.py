@@ -100,7 +100,7 @@ def tts_logits(model: omni.Model, lead: NDArray[np.float32] | None = None) -> ND
         seen.append(values)
         return None if lead is None else lead[len(seen) - 1]
 
-    speaker = probe.Speaker(model._native, None, omni.Sampling(flow_steps=1)._native(), 0)
+    speaker = probe.SpeechPipeline(model._native, None, omni.Sampling(flow_steps=1)._native(), 0)
     probe.observe(model._native, {"tts.logits"}, observer)
     for group in kit.golden("speech", "wide")["cases"]["duplex"]["groups"]:
         hidden = noise(group["hidden"], len(group["ids"]), width)

@@ -82,12 +82,12 @@ def wear(seconds: int) -> None:
         slides = 0
         for _ in range(seconds):
             worn.feed(random.integers(0, 256, UNIT_ROWS).tolist(), 0)
-            if (length := len(worn.rows())) > high:
+            if (length := len(worn.keys())) > high:
                 worn.cut(0, length - low)
                 slides += 1
-        fresh.feed(worn.rows(), 0)
+        fresh.feed(worn.keys(), 0)
         got, want = (
-            each.cache()[0, 0, :, : len(worn.rows())].astype(np.float32) for each in (worn, fresh)
+            each.cache()[0, 0, :, : len(worn.keys())].astype(np.float32) for each in (worn, fresh)
         )
         oldest = difference(got[:, :UNIT_ROWS], want[:, :UNIT_ROWS])
         print(f"| {name} | {slides} | {difference(got, want):.1e} | {oldest:.1e} |", flush=True)

@@ -11,7 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGUFReader
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from omni_cpp._native import probe
+from omni_cpp._native import blocks
 from omni_cpp.errors import ModelError
 
 from .config import RESTORE, unreadable
@@ -39,7 +39,7 @@ class Encoded(Tensor):
                 "use another quantization, such as Q4_K_M"
             )
         skipped = start % GGML_QUANT_SIZES[self.type][0]
-        values = probe.dequantize(self._blocks(start, stop), self.type.value)
+        values = blocks.dequantize(self._blocks(start, stop), self.type.value)
         return values[skipped : skipped + stop - start]
 
     def encoded_pieces(self) -> Iterator[NDArray[np.uint8]]:

@@ -7,11 +7,20 @@ import kit
 import pytest
 
 import omni_cpp as omni
+from omni_cpp import _native
 from omni_cpp.convert import convert, recipe, synthetic, writer
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the models under test run")
+
+
+def pytest_configure():
+    if not hasattr(_native, "probe"):
+        raise pytest.UsageError(
+            "the tests look inside the runtime, which this build does not allow; "
+            "install it with CMAKE_ARGS=-DOMNI_PROBE=ON pip install '.[test]'"
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -78,7 +78,7 @@ def result(model, name):
         return model.encode_audio(second(0))
     if name == TTS:
         sampling = omni.Sampling(flow_steps=1)._native()
-        speaker = probe.Speaker(model._native, None, sampling, 0)
+        speaker = probe.SpeechPipeline(model._native, None, sampling, 0)
         with tapped(model, "tts.logits") as seen:
             speaker.say(runtime.Mode.duplex, [40, 41], noise("hidden", 2, 256), False)
         return np.concatenate(seen["tts.logits"])

@@ -121,7 +121,7 @@ class Whisper(Encoder):
         return self.extractor(samples, sampling_rate=16000, return_tensors="np").input_features
 
     def encode(self, model, samples):
-        probe.encode_features(model, media.offline_mel(samples), False)
+        probe.encode_features(model, probe.offline_mel(samples), False)
 
 
 class Siglip(Encoder):
@@ -155,7 +155,7 @@ class Siglip(Encoder):
 
     def encode(self, model, picture):
         pixels = media.resize(np.asarray(picture), (384, 384))[:378, :378]
-        probe.encode_patches(model, media.flatten_patches(pixels, 14), 27, 27)
+        probe.encode_patches(model, probe.flatten_patches(pixels, 14), 27, 27)
 
 
 def our_logits(model, tokens, step):

@@ -11,7 +11,7 @@ import kit
 import numpy as np
 
 import omni_cpp as omni
-from omni_cpp._native import gpu, probe, runtime
+from omni_cpp._native import probe, runtime
 from omni_cpp.convert.recipe import normal
 from omni_cpp.models import locate
 
@@ -114,5 +114,5 @@ def load_compact(folder, *, device, precision="fast", decoder=True, **parts):
     wanted = (parts.get(name, True) for name in ("vision", "audio", "speech"))
     backend = runtime.Device(device, precision == "exact", 0)
     return omni.Model(
-        gpu.load_compact(backend, str(where.folder), str(where.decoder or ""), *wanted), where
+        probe.load_compact(backend, str(where.folder), str(where.decoder or ""), *wanted), where
     )

@@ -31,7 +31,7 @@ def decoder(model):
 def speak(model, mode, voice=None, **sampling):
     width = kit.golden("perception")["arrays"]["llm.hidden"]["shape"][1]
     settings = omni.Sampling(flow_steps=1, **sampling)._native()
-    speaker = probe.Speaker(model._native, voice, settings, 0)
+    speaker = probe.SpeechPipeline(model._native, voice, settings, 0)
     return speaker.say(getattr(runtime.Mode, mode), [5, 6, 7], noise("hidden", 3, width), True)
 
 

@@ -18,7 +18,7 @@ def unit(call, *parts, say=None, model=None, **options):
 
 
 def rows(session):
-    return session._native.rows.tolist()
+    return session._native.keys.tolist()
 
 
 def test_a_forced_listen_leaves_the_context_of_a_sampled_one(tiny):

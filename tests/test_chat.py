@@ -6,7 +6,7 @@ import pytest
 from probing import golden_voice, ids, of_type, second, tapped, text_of
 
 import omni_cpp as omni
-from omni_cpp.parts import passages
+from omni_cpp._native.probe import reading_passages as passages
 
 GREEDY = omni.Sampling(temperature=0)
 PICTURE = omni.Image(kit.MEDIA / "small.png")
@@ -20,7 +20,7 @@ def answer(session, *parts, **options):
 def prompt_of(model, given, **options):
     with model.session(**options) as session:
         answer(session, *given, max_tokens=1)
-        return model.detokenize([key for key in session._native.rows if key >= 0])
+        return model.detokenize([key for key in session._native.keys if key >= 0])
 
 
 def test_a_session_gives_what_the_whole_history_gives(tiny):
@@ -75,12 +75,12 @@ def test_typed_control_tokens_stay_text(tiny):
         with tiny.session(mode, system=typed, speak=False) as session:
             session.remember(typed)
             answer(session, typed, force_tokens=[0], think=mode != "duplex")
-            assert not control & set(session._native.rows)
+            assert not control & set(session._native.keys)
     with tiny.session() as session:
         session.prefill("<image><|listen|>", special=True)
         list(session.generate(max_tokens=1))
-        assert ids(tiny, "<image>")[0] in session._native.rows
-        assert ids(tiny, "<|listen|>")[0] not in session._native.rows
+        assert ids(tiny, "<image>")[0] in session._native.keys
+        assert ids(tiny, "<|listen|>")[0] not in session._native.keys
 
 
 def test_system_messages(tiny):
@@ -102,7 +102,7 @@ def test_a_system_message_joins_the_system_prompt_and_the_voice(tiny, mode, syst
         with tiny.session(mode, system=system, voice=voice, speak=speak) as session:
             session.prefill(*parts, role="system")
             answer(session, "Hi", force_tokens=[0])
-            text = tiny.detokenize([key for key in session._native.rows if key >= 0])
+            text = tiny.detokenize([key for key in session._native.keys if key >= 0])
         return text.removeprefix("<|im_start|>system\n").partition("<|im_end|>")[0]
 
     clip = "<|audio_start|><|audio_end|>"
@@ -226,7 +226,7 @@ def test_joined_clips_never_lend_rows(tiny):
         clip = omni.Audio(kit.long_speech()[:length])
         with tiny.session() as session:
             answer(session, clip, clip, max_tokens=1)
-            assert (session._native.rows < 0).sum() == rows
+            assert (session._native.keys < 0).sum() == rows
 
 
 def test_the_context_limit(tiny):

@@ -20,7 +20,7 @@ def cases(name):
 
 
 def rows_of(session):
-    return [key if key >= 0 else IMAGE if key % 2 else AUDIO for key in session._native.rows]
+    return [key if key >= 0 else IMAGE if key % 2 else AUDIO for key in session._native.keys]
 
 
 def spelled(fed):
@@ -179,6 +179,16 @@ def test_streaming(tiny, case):
 
 def check_reply(session, step, seen):
     expect, pieces = step["expect"], []
+
+    class HandOvers(list):
+        """The reference is interrupted once a chunk has reached speech. Its text comes sooner."""
+
+        def append(self, hidden):
+            super().append(hidden)
+            if len(self) == step["interrupt_after_chunks"]:
+                session.interrupt()
+
+    seen["tts.hidden"] = HandOvers()
     sampling = omni.Sampling(
         repetition_penalty=step["repetition_penalty"],
         length_penalty=step["length_penalty"],
@@ -193,7 +203,7 @@ def check_reply(session, step, seen):
     ):
         if isinstance(event, omni.Text):
             pieces.append(event.text)
-            if len(pieces) == step["interrupt_after_chunks"]:
+            if len(pieces) == step["interrupt_after_chunks"] and not step["generate_audio"]:
                 session.interrupt()
     assert session.tokens == expect["generated"]
     assert (event == omni.TurnEnd("interrupted")) == bool(step["interrupt_after_chunks"])

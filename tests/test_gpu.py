@@ -9,7 +9,7 @@ from stages import EIGHT_BITS, SIXTEEN_BITS, audio, decoder, flow, tts, vision, 
 
 import omni_cpp as omni
 from omni_cpp import gpu
-from omni_cpp._native import gpu as native
+from omni_cpp._native import probe
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,9 +31,9 @@ def fast(model_of):
 
 
 def counts(model, action):
-    before = native.counters(model._native)
+    before = probe.gpu_counters(model._native)
     action()
-    return {name: value - before[name] for name, value in native.counters(model._native).items()}
+    return {name: value - before[name] for name, value in probe.gpu_counters(model._native).items()}
 
 
 @pytest.mark.parametrize("stage", [vision, audio, decoder, tts, flow, vocoder])
@@ -89,12 +89,12 @@ def test_a_steady_second_replays_graphs_and_allocates_nothing(load, tiny_folder,
 
 def test_the_plan_is_what_the_card_holds(load, tiny_folder, device):
     plan, model = gpu.plan_memory(tiny_folder, device=device), load(tiny_folder)
-    loaded = native.counters(model._native)["held_bytes"]
+    loaded = probe.gpu_counters(model._native)["held_bytes"]
     # A large card splits more sums among its blocks than the one that a plan assumes.
     slack = (2 if device == "cuda-emulator" else 32) << 20
     assert loaded == pytest.approx(plan.weights + plan.working, abs=slack)
     with open_call(model):
-        assert loaded < native.counters(model._native)["held_bytes"] <= plan.total + slack
+        assert loaded < probe.gpu_counters(model._native)["held_bytes"] <= plan.total + slack
 
 
 def test_token2wav_overlaps_the_draws_and_changes_nothing(tiny, on_cpu):

@@ -7,7 +7,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from omni_cpp._native import media
+from omni_cpp._native import media, probe
 from omni_cpp.convert import recipe
 from omni_cpp.errors import Error, MediaError
 
@@ -52,7 +52,7 @@ def test_bucket_goldens():
     for count, lowered in GOLDEN["buckets"].items():
         count = int(count)
         want = [70 * index // count - (index in lowered) for index in range(count)]
-        assert [media.position_bucket(index, count, 70) for index in range(count)] == want
+        assert [probe.position_bucket(index, count, 70) for index in range(count)] == want
 
 
 def test_stacking_goldens():
@@ -75,7 +75,7 @@ def test_patches_are_row_major_and_channel_first():
     pixels = noise(3 * 14, 2 * 14)
     want = (pixels / 255 - 0.5) / 0.5
     want = want.reshape(2, 14, 3, 14, 3).transpose(0, 2, 4, 1, 3).reshape(6, -1)
-    np.testing.assert_allclose(media.flatten_patches(pixels, 14), want, atol=2e-7)
+    np.testing.assert_allclose(probe.flatten_patches(pixels, 14), want, atol=2e-7)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (4000, 50), (1, 5000), (5000, 1), (250_000, 1)])

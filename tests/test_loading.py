@@ -55,7 +55,7 @@ def test_blocks_agree_with_the_gguf_package(name):
         want = gguf.dequantize(stored, Type[name])
     finite = np.isfinite(want)
     assert finite.mean() > 0.9
-    assert np.array_equal(probe.dequantize(stored, Type[name])[finite], want[finite])
+    assert np.array_equal(blocks.dequantize(stored, Type[name])[finite], want[finite])
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)

@@ -6,7 +6,7 @@ import kit
 import numpy as np
 import pytest
 
-from omni_cpp._native import media
+from omni_cpp._native import media, probe
 from omni_cpp.errors import Error, MediaError
 
 SPEECH = kit.long_speech()
@@ -37,7 +37,7 @@ def test_filters():
 @pytest.mark.parametrize("name", CLIPS)
 def test_offline_goldens(name):
     clip = CLIPS[name]
-    pieces = [media.offline_mel(clip[at : at + 480_000]) for at in range(0, len(clip), 480_000)]
+    pieces = [probe.offline_mel(clip[at : at + 480_000]) for at in range(0, len(clip), 480_000)]
     kit.assert_perception(f"audio.{name}.mel", np.concatenate(pieces).T)
 
 
@@ -47,7 +47,7 @@ def test_offline_equals_padding_to_thirty_seconds(count):
     clip[-1:] = 1  # the peak that sets the floor may lie past the frames that are kept
     whole = plain_log_mel(np.pad(clip, (0, 480_000 - count)))
     want = (np.maximum(whole, whole.max() - 8)[: -(-count // 160)] + 4) / 4
-    np.testing.assert_allclose(media.offline_mel(clip), want, atol=1e-6)
+    np.testing.assert_allclose(probe.offline_mel(clip), want, atol=1e-6)
 
 
 @pytest.mark.parametrize(("mode", "extra_frames"), [("duplex", 2), ("half_duplex", 0)])
@@ -56,7 +56,7 @@ def test_stream_goldens(mode, extra_frames):
     sizes = [step["samples"] for step in steps]
     sizes[0] = 16480 if mode == "duplex" else 16560
     chunks = np.split(np.pad(SPEECH, (560, 0)), np.cumsum(sizes))[:-1]
-    stream = media.MelStream(extra_frames)
+    stream = probe.MelStream(extra_frames)
     frames = []
     for chunk, step in zip(chunks, steps, strict=True):
         frames.append(stream.push(chunk))
@@ -77,7 +77,7 @@ def test_stream_goldens(mode, extra_frames):
 def test_stream_equals_recomputing_the_buffer(sizes, click):
     signal = noise(sum(sizes)) / 1e4
     signal[click] = 30
-    stream = media.MelStream(2)
+    stream = probe.MelStream(2)
     buffer, start = signal[:0], 0
     for chunk in np.split(signal, np.cumsum(sizes))[:-1]:
         buffer = np.concatenate([buffer, chunk])
@@ -96,7 +96,7 @@ def test_stream_equals_recomputing_the_buffer(sizes, click):
 
 
 def test_a_copied_stream_goes_its_own_way():
-    stream = media.MelStream()
+    stream = probe.MelStream()
     stream.push(SPEECH[:16560])
     saved = copy.copy(stream)
     want = stream.push(SPEECH[16560:32560])
@@ -110,8 +110,8 @@ def test_row_counts():
 
 def test_refusals():
     with pytest.raises(Error, match="480001"):
-        media.offline_mel(np.zeros(480_001, np.float32))
-    stream = media.MelStream()
+        probe.offline_mel(np.zeros(480_001, np.float32))
+    stream = probe.MelStream()
     with pytest.raises(MediaError, match="NaN"):
         stream.push(np.float32([0, np.nan]))
     assert stream.buffered_samples == 0

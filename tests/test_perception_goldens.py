@@ -6,7 +6,7 @@ import pytest
 from probing import noise, tapped
 
 import omni_cpp as omni
-from omni_cpp._native import media, probe
+from omni_cpp._native import probe
 from omni_cpp.convert.recipe import uniform
 from omni_cpp.parts import to_message
 
@@ -68,7 +68,7 @@ def test_whole_clips(model, check, name, length):
 def test_question(model, check):
     question = kit.samples("question.wav")
     check("audio.question.embed", model.encode_audio(question))
-    unmasked = probe.encode_features(model._native, media.offline_mel(question), False)
+    unmasked = probe.encode_features(model._native, probe.offline_mel(question), False)
     check("audio.unmasked.embed", unmasked)
 
 
@@ -76,7 +76,7 @@ def test_a_clip_too_short_for_a_row(model, check):
     short = kit.long_speech()[8000:8800]
     assert len(model.encode_audio(short)) == 0
     with tapped(model, "audio.encoder") as seen:
-        probe.encode_features(model._native, media.offline_mel(short), True)
+        probe.encode_features(model._native, probe.offline_mel(short), True)
     check("audio.short.encoder", seen["audio.encoder"][0])
 
 
@@ -88,7 +88,7 @@ def feed_contents(model, messages, *, image_ids=False, stream_input=False):
     decoder = probe.Decoder(model._native, 512)
     with tapped(model, "decoder.input") as seen:
         logits, _ = decoder.feed_contents(native, image_ids, stream_input)
-    return np.array(decoder.rows()), np.concatenate(seen["decoder.input"]), logits[None]
+    return np.array(decoder.keys()), np.concatenate(seen["decoder.input"]), logits[None]
 
 
 def test_a_shorter_clip_attends_to_its_padding(model, check):
@@ -119,7 +119,7 @@ def test_fusion(model, check, golden, name):
 @pytest.mark.parametrize("mode", ["duplex", "half_duplex"])
 def test_streamed_audio(model, check, golden, mode):
     stream = np.concatenate([np.zeros(560, np.float32), kit.long_speech()])
-    hearing = probe.Hearing(model._native, 2 if mode == "duplex" else 0)
+    hearing = probe.AudioStream(model._native, 2 if mode == "duplex" else 0)
     rows, start = [], 0
     for index, step in enumerate(golden[mode]):
         length = step["samples"] if index else step["buffer"]

@@ -29,7 +29,7 @@ RECORDED = (Path(__file__).parent / "data/llama-factory.jsonl").read_text().spli
 
 def media_rows(session):
     """Of pictures, and of sound."""
-    keys = session._native.rows
+    keys = session._native.keys
     return [np.count_nonzero((keys < 0) & (keys % 2 == parity)) for parity in (1, 0)]
 
 
@@ -131,11 +131,11 @@ def test_duplex_and_its_window(model_of, tiny_folder, seed):
     with model_of("tiny", "fast").session("duplex", **options) as call:
         lengths.append(call.context_length)
         for parts in itertools.cycle(seconds):
-            before = call._native.rows
+            before = call._native.keys
             if parts:
                 call.prefill(*parts)
                 list(call.generate(force_listen=True))
-            if not np.array_equal(call._native.rows[: len(before)], before) or (
+            if not np.array_equal(call._native.keys[: len(before)], before) or (
                 parts and call.context_length <= len(before)
             ):
                 break

@@ -249,9 +249,9 @@ def conversation(model, mode):
 def test_saved_sessions_open_whole(tiny, mode):
     resumed = tiny.resume(SAVED / f"{mode}-1-whole.session")
     say(tiny, resumed, "<|speak|>2", speak=True)
-    text = tiny.detokenize([key for key in resumed._native.rows if key >= 0])
+    text = tiny.detokenize([key for key in resumed._native.keys if key >= 0])
     assert "A note." in text and "<|audio_start|>" in text and "What?" in text
-    assert (resumed._native.rows < 0).sum() == 65  # the picture, and the voice's clip
+    assert (resumed._native.keys < 0).sum() == 65  # the picture, and the voice's clip
     assert [line.text for line in resumed.transcript if line.role == "user"][-1] == "What?"
     if mode != "streaming":  # where 0.1.0 let the context grow past the window
         twin = conversation(tiny, mode)

@@ -34,7 +34,7 @@ def test_a_chat_keeps_only_what_the_model_sees_of_a_photo(tiny, tmp_path, max_sl
         for each in (session, tiny.resume(tmp_path / "saved")):
             with tapped(tiny, "decoder.input") as seen:
                 list(each.generate(max_tokens=1))
-            is_picture = each._native.rows < 0
+            is_picture = each._native.keys < 0
             assert np.array_equal(
                 np.concatenate(seen["decoder.input"])[is_picture], np.vstack(want)
             )
@@ -46,7 +46,7 @@ def test_a_later_video_unslices_a_photo_that_was_shrunk(tiny):
         session.prefill(PHOTO)
         session.prefill(video)
         list(session.generate(max_tokens=1))
-        first = np.concatenate(seen["decoder.input"])[session._native.rows < 0][:64]
+        first = np.concatenate(seen["decoder.input"])[session._native.keys < 0][:64]
     assert np.array_equal(first, tiny.encode_image(PHOTO, 1)[0])
 
 

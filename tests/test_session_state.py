@@ -17,7 +17,7 @@ TURN_MODES = ["chat", "streaming"]
 
 
 def rows(session):
-    return session._native.rows.tolist()
+    return session._native.keys.tolist()
 
 
 def begin_reply(model, session):

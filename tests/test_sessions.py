@@ -244,7 +244,7 @@ def test_files_of_format_version_1_still_open(tiny, mode):
             list(session.generate(force_tokens=ids(tiny, "<|speak|>2")))
         lines = [(line.role, line.text) for line in session.transcript]
         results.append(
-            (session._native.rows.tolist(), lines, len(seen["tts.logits"]), session.logits)
+            (session._native.keys.tolist(), lines, len(seen["tts.logits"]), session.logits)
         )
     assert results[0][:3] == results[1][:3]
     assert kit.relative_error(results[1][3], results[0][3]) < 0.05

@@ -125,7 +125,7 @@ def speak(model, profile, name, mode, **sampling):
     settings = omni.Sampling(
         flow_steps=case.get("flow_steps", 1), finish_speech=False, **sampling
     )._native()
-    speaker = probe.Speaker(model._native, prompt, settings, case.get("seed", 0))
+    speaker = probe.SpeechPipeline(model._native, prompt, settings, case.get("seed", 0))
     events, made = [], []
     with tapped(model, "tts.logits", "tts.condition", *TOKEN2WAV_TAPS.values()) as seen:
         for group in case["groups"]:

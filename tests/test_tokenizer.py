@@ -11,6 +11,7 @@ import kit
 import pytest
 
 from omni_cpp import convert
+from omni_cpp._native import probe
 from omni_cpp._native import text as native
 from omni_cpp.errors import ModelError
 
@@ -119,7 +120,7 @@ def test_nfc_equals_unicodedata():
     old = unicodedata.ucd_3_2_0
     chars = [char for char in map(chr, range(0x30000)) if old.category(char) not in ("Cn", "Cs")]
     for form in ["NFC", "NFD"]:
-        assert native.to_nfc(unicodedata.normalize(form, " ".join(chars))) == (
+        assert probe.to_nfc(unicodedata.normalize(form, " ".join(chars))) == (
             unicodedata.normalize("NFC", " ".join(chars))
         )
     marks = [char for char in chars if unicodedata.combining(char)]
@@ -127,7 +128,7 @@ def test_nfc_equals_unicodedata():
     pools = [marks, marks[:40], bases, "aeoAU\u1100\u1161\u11a7\u11a8\uac00\uac01\u0b47\u0b3e"]
     rng = random.Random(0)
     text = "".join(rng.choice(rng.choice(pools)) for _ in range(100_000))
-    assert native.to_nfc(text) == unicodedata.normalize("NFC", text)
+    assert probe.to_nfc(text) == unicodedata.normalize("NFC", text)
 
 
 def test_added_tokens():
@@ -178,16 +179,16 @@ def test_malformed_vocabularies(changes, cause):
 def test_streamed_utf8_equals_python():
     rng = random.Random(0)
     edges = b"a\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xdf\xe0\xe4\xed\xf0\xf4\xf5"
-    stream = native.Utf8Stream()
+    stream = probe.Utf8Stream()
     for _ in range(5000):
         data = bytes(rng.choices(edges, k=rng.randrange(8)))
         cut = rng.randint(0, len(data))
         want = codecs.decode(data, "utf-8", "replace")
         assert stream.push(data[:cut]) + stream.push(data[cut:]) + stream.finish() == want
-        assert native.is_valid_utf8(data) == ("\ufffd" not in want)
-        assert native.count_code_points(want) == len(want)
+        assert probe.is_valid_utf8(data) == ("\ufffd" not in want)
+        assert probe.count_code_points(want) == len(want)
 
 
 def test_an_unfinished_character_is_held_back():
-    stream = native.Utf8Stream()
+    stream = probe.Utf8Stream()
     assert [stream.push(part) for part in [b"a\xe4", b"\xbd", b"\xa0"]] == ["a", "", "\u4f60"]

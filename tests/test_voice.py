@@ -125,7 +125,7 @@ def test_a_clip_as_long_as_openbmbs_is_used_whole(tiny, notices):
     assert (len(voice.tokens), notices()) == (421, [])
     sampling = omni.Sampling(force_listen_count=0, flow_steps=1)
     with tiny.session("duplex", voice=voice, sampling=sampling) as call:
-        assert (call._native.rows < 0).sum() == 168
+        assert (call._native.keys < 0).sum() == 168
         for _ in range(5):  # long enough for the vocoder's caches to be trimmed
             call.prefill("Go on.")
             *_, speech = call.generate(force_tokens=tiny.tokenize("<|speak|>12", True).tolist())

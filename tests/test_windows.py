@@ -46,7 +46,7 @@ def test_ten_times_the_context(tiny, mode, name, interrupts):
         assert 0 < session.context_length + told - before < 100 + 100 * (index == 0)
         assert session.context_length <= CONTEXT
         forgotten, index = forgotten + told, index + 1
-    kept = tiny.detokenize([key for key in session._native.rows if key >= 0])
+    kept = tiny.detokenize([key for key in session._native.keys if key >= 0])
     assert "Be brief." in kept and "The code is 1234." in kept
 
 
@@ -86,7 +86,7 @@ def test_a_long_streaming_reply_slides_the_window_rather_than_stop(tiny, max_tok
             events = list(session.generate(force_tokens=forced, max_tokens=max_tokens))
             assert (text_of(events), events[-1]) == (long, omni.TurnEnd("end"))
             session.restore(snapshot)
-            kept = tiny.detokenize([key for key in session._native.rows if key >= 0])
+            kept = tiny.detokenize([key for key in session._native.keys if key >= 0])
             assert kept.startswith("<|im_start|>user\n") and kept.endswith("Count.")
         cut = list(session.generate(force_tokens=ids(tiny, long * 2)))
         assert cut[-1] == omni.TurnEnd("limit")

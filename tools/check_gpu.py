@@ -119,7 +119,11 @@ class Checker:
         install = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps"]
         if wheels:  # first, since the build may need them
             self.run(*install, "--target", BROUGHT, *wheels)
-        flags = ["--no-build-isolation", f"--config-settings=build-dir={WORK / 'wheel'}"]
+        flags = [
+            "--no-build-isolation",
+            "--config-settings=cmake.define.OMNI_PROBE=ON",
+            f"--config-settings=build-dir={WORK / 'wheel'}",
+        ]
         self.run(*install, *flags, "--target", SITE, ROOT)
 
     def kernels(self) -> None:

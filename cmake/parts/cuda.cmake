@@ -38,7 +38,7 @@ file(GLOB sources CONFIGURE_DEPENDS cuda/host/*.cpp)
 add_library(omni_cuda_host STATIC ${sources})
 target_include_directories(omni_cuda_host PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(omni_cuda_host PUBLIC omni_ops ${CMAKE_DL_LIBS})
-target_link_libraries(omni_session PUBLIC omni_cuda_host)
+target_link_libraries(omni_loader PUBLIC omni_cuda_host)
 
 # Those of `wanted` that this nvcc knows and the kernels run on; sm_80 if there is none.
 function(omni_cuda_architectures result wanted)

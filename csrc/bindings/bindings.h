@@ -37,12 +37,12 @@ Array<T> to_array(const std::vector<T>& values, py::ssize_t columns) {
 
 // Each fills the submodule of its name.
 void bind_runtime(py::module_ module);
-void bind_probe(py::module_ module);
 void bind_planning(py::module_ module);
 void bind_gpu(py::module_ module);
 void bind_blocks(py::module_ module);
 void bind_loading(py::module_ module);
 void bind_media(py::module_ module);
 void bind_text(py::module_ module);
+void bind_probe(py::module_ module);  // only in a build for the tests; see tests/native/probe
 
 }  // namespace omni::bindings

@@ -28,8 +28,6 @@ Pixels to_pixels(const Picture& picture) {
 Pair to_pair(Size size) { return {size.width, size.height}; }
 
 void bind_pictures(py::module_& module) {
-  module.attr("MAX_PIXELS") = kMaxPixels;
-
   py::class_<SlicePlan>(module, "SlicePlan")
       .def_property_readonly("overview",
                              [](const SlicePlan& self) { return to_pair(self.overview); })
@@ -59,13 +57,6 @@ void bind_pictures(py::module_& module) {
       views.push_back(to_pixels(view));
     return views;
   });
-  module.def("flatten_patches", [](const Pixels& pixels, int patch) {
-    const Picture view = from_pixels(pixels);
-    std::vector<float> patches(patch_values(view.size, patch));
-    flatten_patches(view, patch, patches);
-    return to_array(patches, py::ssize_t{3} * patch * patch);
-  });
-  module.def("position_bucket", &position_bucket);
   module.def("stack_pictures", [](const std::vector<Pixels>& frames) {
     std::vector<Picture> pictures;
     for (const Pixels& frame : frames) pictures.push_back(from_pixels(frame));
@@ -76,19 +67,6 @@ void bind_pictures(py::module_& module) {
 void bind_mel(py::module_& module) {
   module.def("audio_row_count", &audio_row_count);
   module.def("mel_filters", [] { return to_array(mel_filters(), kSpectrumBins); });
-  module.def("offline_mel", [](const Array<float>& samples) {
-    return to_array(offline_mel(to_span(samples)), kMelBins);
-  });
-
-  py::class_<MelStream>(module, "MelStream")
-      .def(py::init<int>(), "extra_frames"_a = 0)
-      .def("push",
-           [](MelStream& self, const Array<float>& samples) {
-             return to_array(self.push(to_span(samples)), kMelBins);
-           })
-      .def("__copy__", [](const MelStream& self) { return self; })
-      .def_property_readonly("chunk_count", &MelStream::chunk_count)
-      .def_property_readonly("buffered_samples", &MelStream::buffered_samples);
 }
 
 void bind_voice_features(py::module_& module) {

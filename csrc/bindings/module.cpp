@@ -50,7 +50,9 @@ PYBIND11_MODULE(_native, module) {
   bind_runtime(module.def_submodule("runtime"));
   bind_gpu(module.def_submodule("gpu"));
   bind_planning(module.def_submodule("planning"));
+#ifdef OMNI_PROBE
   bind_probe(module.def_submodule("probe"));
+#endif
 }
 
 }  // namespace omni::bindings

@@ -1,9 +1,9 @@
 // What omni_cpp.planning asks of the runtime: its own prompts and sizes, with no weights loaded.
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
-#include "session/model.h"
-#include "session/sampling.h"
-#include "session/templates.h"
+#include "loader/memory_plan.h"
+#include "session/options.h"
+#include "session/runtime.h"
 
 namespace omni::bindings {
 namespace {
@@ -39,9 +39,9 @@ class Layout {
  public:
   Layout(const Tokenizer& tokenizer, int side, int patch, int max_slices, int rows_per_view,
          bool image_ids)
-      : markers_(tokenizer),
-        outline_{tokenizer, markers_, Sight{{side, patch, max_slices}, rows_per_view, image_ids},
-                 true} {}
+      : special_(tokenizer),
+        config_{tokenizer, special_, Sight{{side, patch, max_slices}, rows_per_view, image_ids},
+                true} {}
 
   void set_session(const SessionOptions& options, std::optional<size_t> clip_samples) {
     options_ = options;
@@ -50,48 +50,48 @@ class Layout {
 
   Counted chat(const std::vector<SizedPart>& parts, bool has_video) const {
     const Message message = {.parts = to_parts(parts), .has_video = has_video};
-    return count(chat_prompt(outline_, options_, {message}, {}, {}, options_.speak == true));
+    return count(chat_prompt(config_, options_, {message}, {}, {options_.speak == true}));
   }
   std::vector<Counted> call_head() const {
-    return {count(call_prefix(outline_, options_)), count(call_suffix(outline_, options_, {}))};
+    return {count(call_prefix(config_, options_)), count(call_suffix(config_, options_, {}))};
   }
   // Of a second in which the model listens.
   Counted unit(const std::vector<SizedPart>& pictures, bool hears) const {
-    Counted counted = count(unit_pictures(outline_, options_, to_parts(pictures)));
-    counted.rows += kUnitMarkers + hears * kUnitSoundRows;
-    if (hears) counted.placements.push_back({kUnitSoundRows});
+    Counted counted = count(unit_pictures(config_, options_, to_parts(pictures)));
+    counted.rows += kUnitControlTokens + hears * kUnitSoundTokens;
+    if (hears) counted.placements.push_back({kUnitSoundTokens});
     return counted;
   }
 
  private:
   Counted count(Prompt prompt) const {
-    const std::vector<Row> rows = prompt.finish();
+    const std::vector<InputToken> rows = prompt.finish();
     Counted counted = {std::ssize(rows), {}, prompt.placements()};
     bool was_text = false;
-    for (const Row& row : rows) {
-      const bool is_text = !row.source && !outline_.tokenizer.is_added(row.key);
+    for (const InputToken& row : rows) {
+      const bool is_text = !row.media && !config_.tokenizer.is_added(row.key);
       if (is_text && !was_text) counted.texts.emplace_back();
-      if (is_text) counted.texts.back().first += outline_.tokenizer.bytes(row.key);
+      if (is_text) counted.texts.back().first += config_.tokenizer.bytes(row.key);
       if (is_text) ++counted.texts.back().second;
       was_text = is_text;
     }
     return counted;
   }
 
-  Markers markers_;
-  Outline outline_;
+  SpecialTokens special_;
+  PromptConfig config_;
   SessionOptions options_;
 };
 
 // In values, of a model in `fast`, whose caches hold one in every two bytes.
-py::dict cache_sizes(const Model& model) {
-  const AudioEncoder& audio = model.audio();
+py::dict cache_sizes(const Runtime& runtime) {
+  const Model& model = runtime.model();
   const auto flow_token = [&](int steps) {
-    return model.flow().state_bytes(1, steps) - model.flow().state_bytes(0, steps);
+    return speech_bytes(model, 1, steps).flow - speech_bytes(model, 0, steps).flow;
   };
-  return py::dict("cache_row"_a = model.decoder().stack.cache_layout().bytes(1) / 2,
-                  "hearing_cache"_a = audio.cache_layout().bytes(audio.max_rows()) / 2,
-                  "tts_cache"_a = model.tts().state_bytes() / 2,
+  return py::dict("cache_row"_a = kv_cache_bytes(model, 1) / 2,
+                  "hearing_cache"_a = audio_stream_bytes(model) / 2,
+                  "tts_cache"_a = speech_bytes(model, 0, 0).tts / 2,
                   "conformer_token"_a = flow_token(0) / 2,
                   "estimator_token"_a = (flow_token(1) - flow_token(0)) / 2);
 }
@@ -100,12 +100,12 @@ py::dict cache_sizes(const Model& model) {
 
 void bind_planning(py::module_ module) {
   module.attr("CONTEXTS") = py::dict("chat"_a = kLongContext, "duplex"_a = kCallContext);
-  module.attr("UNIT_RESERVE") = Settings(Mode::kDuplex, {}).max_unit_tokens;
+  module.attr("UNIT_RESERVE") = SamplingParams(Mode::kDuplex, {}).max_unit_tokens;
   module.attr("FLOW_STEPS") = Flow::kDefaultSteps;
   module.def("flow_cache_tokens", &Flow::cache_tokens);
 
   py::class_<Placement>(module, "Placement")
-      .def_readonly("rows", &Placement::rows)
+      .def_readonly("rows", &Placement::tokens)
       .def_readonly("slices", &Placement::slices);
   py::class_<Counted>(module, "Counted")
       .def_readonly("rows", &Counted::rows)
@@ -122,9 +122,9 @@ void bind_planning(py::module_ module) {
   module.def("rehearse",
              [](const std::string& folder, const std::string& decoder, bool exact, bool speech) {
                const WithoutGil others_run;
-               return std::make_shared<Model>(
+               return std::make_shared<Runtime>(std::make_shared<Model>(
                    Device::stand_in("cpu", exact ? Precision::kExact : Precision::kFast),
-                   ModelOptions{.folder = folder, .decoder = decoder, .speech = speech});
+                   ModelOptions{.folder = folder, .decoder = decoder, .speech = speech}));
              });
   module.def("cache_sizes", &cache_sizes);
   module.def("cached_voice", [](const GgufFile& cache) {

@@ -5,9 +5,12 @@
 
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
-#include "session/model.h"
+#include "prompt/input_token.h"
+#include "session/runtime.h"
 
 namespace omni::bindings {
+
+using Released = py::call_guard<WithoutGil>;
 
 // Runs call(stop) without the GIL. Python's signal handlers run in between, and one that raises,
 // as Ctrl-C's does, stops the call.
@@ -41,6 +44,17 @@ auto released(const Call& call) {
   return result;
 }
 
-void bind_serving(py::module_& module);
+// A chat's prompt, before it is fed.
+struct Preview {
+  std::vector<InputToken> tokens;
+  int width;  // of an embedding
+};
+
+void bind_inputs(py::module_& module);
+void bind_options(py::module_& module);
+void bind_model(py::module_& module);
+void bind_session(py::module_& module);
+void bind_engine(py::module_& module);
+void bind_measuring(py::module_& module);
 
 }  // namespace omni::bindings

@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "session/model.h"
+#include "prompt/message.h"
+#include "session/runtime.h"
 
 struct omni_model {
-  std::shared_ptr<const omni::Model> model;
+  std::shared_ptr<omni::Runtime> runtime;
   std::string device;
   std::optional<omni::AudioPart> default_clip;
   std::string voice_notice;  // what the default voice lacks

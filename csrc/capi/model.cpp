@@ -2,7 +2,7 @@
 
 #include "capi/boundary.h"
 #include "gguf/names.h"
-#include "session/device.h"
+#include "loader/memory_plan.h"
 
 using namespace omni;
 using namespace omni::capi;
@@ -54,9 +54,9 @@ omni_status omni_model_load(const char* path, const omni_model_options* given, o
                               unless_default<int>(options.threads).value_or(0));
     if (!device->notice().empty()) log(OMNI_LOG_WARNING, device->notice());
     auto handle = std::make_unique<omni_model>();
-    handle->model = std::make_shared<Model>(std::move(device), files);
-    handle->device = handle->model->device().description();
-    if (!handle->model->notice().empty()) log(OMNI_LOG_WARNING, handle->model->notice());
+    handle->runtime = std::make_shared<Runtime>(load_model(std::move(device), files));
+    handle->device = handle->runtime->model().device().description();
+    log(OMNI_LOG_WARNING, handle->runtime->model().reservation().notice);
     find_default_voice(*handle, files.folder);
     log(OMNI_LOG_INFO, join_text("loaded ", files.decoder, " on ", handle->device));
     return handle.release();
@@ -76,7 +76,7 @@ omni_status omni_model_tokenize(const omni_model* model, const char* text, int32
     OMNI_NEED(text);
     OMNI_NEED(count);
     if (capacity > 0) OMNI_NEED(tokens);
-    const Tokens all = model->model->tokenizer().encode(text, special > 0);
+    const Tokens all = model->runtime->model().tokenizer().encode(text, special > 0);
     std::copy_n(all.begin(), std::min(capacity, all.size()), tokens);
     *count = all.size();
   });

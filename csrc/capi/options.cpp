@@ -9,7 +9,9 @@ static_assert(OMNI_WINDOW_OFF == +omni::Window::kOff &&
               OMNI_WINDOW_CONTEXT == +omni::Window::kContext);
 
 // Padding at a struct's end would count in its `size`, and pass for a field that is added later.
-static_assert(sizeof(omni_sampling) == offsetof(omni_sampling, finish_speech) + sizeof(int64_t));
+static_assert(sizeof(omni_sampling) == offsetof(omni_sampling, option_count) + sizeof(size_t));
+static_assert(sizeof(omni_reply_options) ==
+              offsetof(omni_reply_options, stop_count) + sizeof(size_t));
 
 void omni_sampling_init(omni_sampling* sampling, size_t size) {
   omni::capi::write_options(sampling, size,
@@ -26,8 +28,7 @@ void omni_sampling_init(omni_sampling* sampling, size_t size) {
                              .force_listen_count = OMNI_DEFAULT,
                              .max_unit_tokens = OMNI_DEFAULT,
                              .flow_steps = OMNI_DEFAULT,
-                             .first_window = OMNI_DEFAULT,
-                             .finish_speech = OMNI_DEFAULT});
+                             .first_window = OMNI_DEFAULT});
 }
 
 void omni_session_options_init(omni_session_options* options, size_t size) {
@@ -55,6 +56,8 @@ void omni_reply_options_init(omni_reply_options* options, size_t size) {
 namespace omni::capi {
 namespace {
 
+// The struct's fields are fixed. An option that is added later comes by name, and needs no code
+// here.
 Sampling to_sampling(const omni_sampling* given) {
   const auto from = read_options(given, omni_sampling_init, "omni_sampling");
   Sampling to;
@@ -72,8 +75,12 @@ Sampling to_sampling(const omni_sampling* given) {
   to.max_unit_tokens = unless_default<int>(from.max_unit_tokens);
   to.flow_steps = unless_default<int>(from.flow_steps);
   to.first_window = unless_default<int>(from.first_window);
-  to.finish_speech = unless_default<bool>(from.finish_speech);
-  if (from.speech_attention) to.speech_attention = parse_speech_attention(from.speech_attention);
+  if (from.speech_attention) to.set("speech_attention", from.speech_attention);
+  OMNI_CHECK(from.options || from.option_count == 0, "omni_sampling.options is NULL");
+  for (const auto& [name, value, choice] : std::span(from.options, from.option_count)) {
+    OMNI_CHECK(name, "an omni_option's name is NULL");
+    to.set(name, choice ? OptionValue(choice) : OptionValue(value));
+  }
   return to;
 }
 
@@ -122,6 +129,11 @@ ReplyOptions to_reply_options(const omni_reply_options* given) {
   if (from.force_tokens)
     to.force_tokens.emplace(from.force_tokens, from.force_tokens + from.force_token_count);
   if (from.read_aloud) to.read_aloud = from.read_aloud;
+  OMNI_CHECK(from.stop || from.stop_count == 0, "omni_reply_options.stop is NULL");
+  for (const char* stop : std::span(from.stop, from.stop_count)) {
+    OMNI_CHECK(stop, "a stop string is NULL");
+    to.stop.emplace_back(stop);
+  }
   return to;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "capi/boundary.h"
+#include "session/options.h"
 
 namespace omni::capi {
 

@@ -9,7 +9,8 @@ static_assert(OMNI_EVENT_TEXT == +Event::kText && OMNI_EVENT_REASONING == +Event
               OMNI_EVENT_SPEECH == +Event::kSpeech && OMNI_EVENT_LISTEN == +Event::kListen &&
               OMNI_EVENT_TURN_END == +Event::kTurnEnd && OMNI_EVENT_FORGOT == +Event::kForgot);
 static_assert(OMNI_END_LIMIT == static_cast<int>(EndReason::kLimit) &&
-              OMNI_END_INTERRUPTED == static_cast<int>(EndReason::kInterrupted));
+              OMNI_END_INTERRUPTED == static_cast<int>(EndReason::kInterrupted) &&
+              OMNI_END_STOP == static_cast<int>(EndReason::kStop));
 
 struct omni_session {
   std::unique_ptr<Session> session;
@@ -21,6 +22,7 @@ struct omni_session {
   std::optional<Event> event;
   omni_event event_view;
   omni_stats stats_view;
+  omni_usage usage_view;
   std::string line_text;
   omni_utterance line_view;
 };
@@ -44,7 +46,7 @@ omni_status omni_session_open(const omni_model* model, const omni_session_option
     SessionOptions options = to_session_options(given, *model);
     const bool has_voice =
         read_options(given, omni_session_options_init, "omni_session_options").voice;
-    return new omni_session{std::make_unique<Session>(model->model, std::move(options)),
+    return new omni_session{std::make_unique<Session>(model->runtime, std::move(options)),
                             has_voice ? "" : model->voice_notice};
   });
 }
@@ -53,7 +55,7 @@ omni_status omni_session_resume(const omni_model* model, const char* path, omni_
   return create(session, [&] {
     OMNI_NEED(model);
     OMNI_NEED(path);
-    std::unique_ptr<Session> resumed = Session::resume(model->model, path);
+    std::unique_ptr<Session> resumed = Session::resume(model->runtime, path);
     if (!resumed->has_voice() && resumed->mode() != Mode::kDuplex && model->default_clip)
       resumed->set_voice({.clip = model->default_clip});
     return new omni_session{std::move(resumed)};
@@ -116,8 +118,18 @@ omni_status omni_session_stats(omni_session* session, const omni_stats** stats) 
                            .first_text = now.first_text.value_or(-1),
                            .first_audio = now.first_audio.value_or(-1),
                            .speech_seconds = now.speech_seconds,
-                           .context_length = std::ssize(session->session->rows())};
+                           .context_length = session->session->context_length()};
     return &session->stats_view;
+  });
+}
+
+omni_status omni_session_usage(omni_session* session, const omni_usage** usage) {
+  return create(usage, [&]() -> const omni_usage* {
+    OMNI_NEED(session);
+    const auto [input, cached, output, reasoning, speech] = session->session->usage();
+    session->usage_view = {input.text, input.audio, input.vision, cached,
+                           output,     reasoning,   speech};
+    return &session->usage_view;
   });
 }
 

@@ -54,10 +54,10 @@ std::optional<AudioPart> read_clip(const std::filesystem::path& path) {
 }  // namespace
 
 void find_default_voice(omni_model& handle, const std::string& folder) {
-  const Networks& networks = handle.model->networks();
+  const Networks& networks = handle.runtime->model().networks();
   const std::filesystem::path path = std::filesystem::path(folder) / kClip;
   if (networks.audio) handle.default_clip = read_clip(path);
-  if (networks.tts && !handle.model->has_prompt_cache()) {
+  if (networks.tts && !handle.runtime->model().prompt_cache()) {
     handle.voice_notice =
         "speaking in an empty voice: the model has no token2wav-gguf/prompt_cache.gguf; "
         "make a voice with omni-cpp voice, and give it to the session";

@@ -87,11 +87,11 @@ Flow::State Flow::make_state(Arena& arena, int prompt_tokens, int steps) const {
   return state;
 }
 
-std::shared_ptr<Flow::Voice> Flow::make_voice(Stream& s, std::vector<float> embedding,
-                                              int prompt_tokens, int steps, int window,
-                                              int capacity) const {
+std::shared_ptr<Flow::PreparedVoice> Flow::make_voice(Stream& s, std::vector<float> embedding,
+                                                      int prompt_tokens, int steps, int window,
+                                                      int capacity) const {
   ScratchScope scope(s);
-  auto voice = std::make_shared<Voice>(s.backend());
+  auto voice = std::make_shared<PreparedVoice>(s.backend());
   voice->prompt_tokens = prompt_tokens;
   for (int k = 0; k <= steps; ++k)
     voice->times.push_back(1 - std::cos(std::numbers::pi * k / (2 * steps)));
@@ -105,18 +105,18 @@ std::shared_ptr<Flow::Voice> Flow::make_voice(Stream& s, std::vector<float> embe
   return voice;
 }
 
-std::shared_ptr<Flow::Voice> Flow::make_streaming_voice(Stream& s,
-                                                        const std::vector<float>& embedding,
-                                                        int prompt_tokens, int steps,
-                                                        int window) const {
+std::shared_ptr<Flow::PreparedVoice> Flow::make_streaming_voice(Stream& s,
+                                                                const std::vector<float>& embedding,
+                                                                int prompt_tokens, int steps,
+                                                                int window) const {
   auto voice = make_voice(s, embedding, prompt_tokens, steps, std::max(window, kWindowTokens),
                           cache_tokens(prompt_tokens));
   voice->start = make_state(voice->arena, prompt_tokens, steps);
   return voice;
 }
 
-std::shared_ptr<const Flow::Voice> Flow::prepare(Stream& s, const VoicePrompt& prompt,
-                                                 int steps) const {
+std::shared_ptr<const Flow::PreparedVoice> Flow::prepare(Stream& s, const VoicePrompt& prompt,
+                                                         int steps) const {
   check(prompt, steps);
   ScratchScope scope(s);
   const int count = prompt.tokens.size();
@@ -132,8 +132,8 @@ std::shared_ptr<const Flow::Voice> Flow::prepare(Stream& s, const VoicePrompt& p
   return voice;
 }
 
-Tensor Flow::window(Stream& s, const Voice& voice, State& state, const std::vector<int32_t>& tokens,
-                    bool final, uint32_t seed) const {
+Tensor Flow::window(Stream& s, const PreparedVoice& voice, State& state,
+                    const std::vector<int32_t>& tokens, bool final, uint32_t seed) const {
   OMNI_CHECK(tokens.size() <= kWindowTokens && tokens.size() > (final ? 0 : Conformer::kLookAhead),
              "a window cannot have ", tokens.size(), " speech tokens");
   const int prompt_frames = 2 * voice.prompt_tokens;
@@ -172,7 +172,7 @@ Tensor Flow::utterance(Stream& s, const VoicePrompt& prompt, int steps,
   return mel;
 }
 
-Tensor Flow::solve(Stream& s, const Voice& voice, const State& state, Tensor mu,
+Tensor Flow::solve(Stream& s, const PreparedVoice& voice, const State& state, Tensor mu,
                    std::span<const float> prompt_mel, std::span<const float> noise) const {
   const int bins = mel_bins(), frames = mu.rows;
   enum Field { kX, kMu, kSpeaker, kCondition, kFieldCount };

@@ -38,8 +38,8 @@ class Flow {
   };
 
   // A voice at a number of steps: constants, and the state in which each of its turns starts.
-  struct Voice {
-    explicit Voice(Backend& backend) : arena(backend) {}
+  struct PreparedVoice {
+    explicit PreparedVoice(Backend& backend) : arena(backend) {}
 
     Arena arena;
     int prompt_tokens = 0;
@@ -63,17 +63,18 @@ class Flow {
   size_t state_bytes(int prompt_tokens, int steps) const;
   State make_state(Arena& arena, int prompt_tokens, int steps) const;
 
-  std::shared_ptr<const Voice> prepare(Stream& s, const VoicePrompt& prompt, int steps) const;
+  std::shared_ptr<const PreparedVoice> prepare(Stream& s, const VoicePrompt& prompt,
+                                               int steps) const;
   // From the makers' prompt_cache.gguf.
-  std::shared_ptr<const Voice> prepare(Stream& s, const GgufFile& cache) const;
+  std::shared_ptr<const PreparedVoice> prepare(Stream& s, const GgufFile& cache) const;
   static int cached_steps(const GgufFile& cache) {
     return cache.count("mtmd.prompt_cache.n_timesteps");
   }
   static int cached_tokens(const GgufFile& cache);
 
   // One window of a turn.
-  Tensor window(Stream& s, const Voice& voice, State& state, const std::vector<int32_t>& tokens,
-                bool final, uint32_t seed) const;
+  Tensor window(Stream& s, const PreparedVoice& voice, State& state,
+                const std::vector<int32_t>& tokens, bool final, uint32_t seed) const;
   // A whole utterance at once.
   Tensor utterance(Stream& s, const VoicePrompt& prompt, int steps,
                    const std::vector<int32_t>& tokens, uint32_t seed) const;
@@ -82,13 +83,16 @@ class Flow {
 
  private:
   // Everything but the start state.
-  std::shared_ptr<Voice> make_voice(Stream& s, std::vector<float> embedding, int prompt_tokens,
-                                    int steps, int window, int capacity) const;
+  std::shared_ptr<PreparedVoice> make_voice(Stream& s, std::vector<float> embedding,
+                                            int prompt_tokens, int steps, int window,
+                                            int capacity) const;
   // Likewise, with a start state that has heard nothing.
-  std::shared_ptr<Voice> make_streaming_voice(Stream& s, const std::vector<float>& embedding,
-                                              int prompt_tokens, int steps, int window) const;
+  std::shared_ptr<PreparedVoice> make_streaming_voice(Stream& s,
+                                                      const std::vector<float>& embedding,
+                                                      int prompt_tokens, int steps,
+                                                      int window) const;
   // `prompt_mel` conditions the first frames. `noise` is on the host.
-  Tensor solve(Stream& s, const Voice& voice, const State& state, Tensor mu,
+  Tensor solve(Stream& s, const PreparedVoice& voice, const State& state, Tensor mu,
                std::span<const float> prompt_mel, std::span<const float> noise) const;
   void admit(Stream& s, State& state, int frames, int prompt_frames) const;
 

@@ -87,7 +87,7 @@ int Flow::cached_tokens(const GgufFile& cache) {
   return tokens;
 }
 
-std::shared_ptr<const Flow::Voice> Flow::prepare(Stream& s, const GgufFile& cache) const {
+std::shared_ptr<const Flow::PreparedVoice> Flow::prepare(Stream& s, const GgufFile& cache) const {
   const int tokens = cached_tokens(cache);
   const std::vector<float> embedding =
       cache.tensor("prompt_cache.spk_cb", {speaker_.weight.inputs}).values();

@@ -6,14 +6,16 @@
 
 namespace omni {
 
-SpeechAttention parse_speech_attention(std::string_view name, Fault fault) {
-  if (name == "full_attention") return SpeechAttention::kFull;
-  if (name == "sliding_window") return SpeechAttention::kSlidingWindow;
-  if (name == "sliding_recompute") return SpeechAttention::kSlidingRecompute;
-  if (name == "reindex") return SpeechAttention::kReindex;
-  fail(fault, "unknown speech attention '", name,
-       "'; use full_attention, sliding_window, sliding_recompute or reindex");
+namespace {
+
+SpeechAttention parse_speech_attention(std::string_view name) {
+  const auto found = std::ranges::find(kSpeechAttentionNames, name);
+  OMNI_REQUIRE(found != std::end(kSpeechAttentionNames), kModel, "unknown speech attention '", name,
+               "'; use full_attention, sliding_window, sliding_recompute or reindex");
+  return static_cast<SpeechAttention>(found - kSpeechAttentionNames);
 }
+
+}  // namespace
 
 SpeechDecoder::SpeechDecoder(const nn::Weights& weights)
     : stack_(weights.with(Tolerance::kEightBits)),
@@ -23,8 +25,8 @@ SpeechDecoder::SpeechDecoder(const nn::Weights& weights)
   audio_bos_ = file.integer("omni.audio_bos_row").value_or(defaults::kAudioBosRow);
   text_eos_ = file.integer("omni.text_eos_row").value_or(defaults::kTextEosRow);
   capacity_ = file.count("llama.context_length");
-  attention_ = parse_speech_attention(
-      file.text("omni.attention_type").value_or(defaults::kAttentionType), Fault::kModel);
+  attention_ =
+      parse_speech_attention(file.text("omni.attention_type").value_or(defaults::kAttentionType));
   attention_window_ = file.count("omni.attention_window", defaults::kAttentionWindow);
 
   const size_t width = stack_.width(), count = codes_.rows;

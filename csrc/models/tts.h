@@ -8,7 +8,8 @@ namespace omni {
 
 // What a streamed reply's earlier groups leave in the cache.
 enum class SpeechAttention { kFull, kSlidingWindow, kSlidingRecompute, kReindex };
-SpeechAttention parse_speech_attention(std::string_view name, Fault fault = Fault::kUsage);
+inline constexpr std::string_view kSpeechAttentionNames[] = {"full_attention", "sliding_window",
+                                                             "sliding_recompute", "reindex"};
 
 class SpeechDecoder {
  public:

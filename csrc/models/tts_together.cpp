@@ -34,7 +34,8 @@ void SpeechDecoder::draw_together(Stream& s, std::span<State* const> states,
       const Tensor x = s.scratch(count, codes_.columns);
       for (int row = 0; row < count; ++row)
         s.run(op::Gather{x.slice_rows(row, 1), codes_, &fed[row]->draws->next});
-      const Tensor logits = head_(s, stack_.forward(s, x, rows, count, count));
+      const nn::RowGroup turns = {count, count};
+      const Tensor logits = head_(s, stack_.forward(s, x, rows, count, {&turns, 1}));
       for (int row = 0; row < count; ++row)
         nn::copy(s, fed[row]->logits, logits.slice_rows(row, 1));
     }

@@ -19,6 +19,16 @@ std::span<CacheRow> KvCache::block_rows(Stream& s, int first, int count) const {
   return rows;
 }
 
+void KvCache::copy_from(Stream& s, const KvCache& other, int count) const {
+  OMNI_CHECK(count <= capacity && count <= other.capacity, "cannot copy ", count,
+             " tokens from a KV cache of ", other.capacity, " to one of ", capacity);
+  const int64_t row_bytes = layout.row_bytes();
+  for (int64_t head = 0; head < 2 * layout.layers * layout.heads; ++head) {
+    s.copy(data + head * capacity * row_bytes, other.data + head * other.capacity * row_bytes,
+           count * row_bytes);
+  }
+}
+
 void KvCache::move(Stream& s, std::span<const op::RowMove> moves, const Rope& rope,
                    int turn) const {
   if (moves.empty()) return;

@@ -24,6 +24,8 @@ struct KvCache {
   // The same, with each seeing all of them.
   std::span<CacheRow> block_rows(Stream& s, int first, int count) const;
 
+  // Takes the first `count` rows of a cache with the same layout and any capacity.
+  void copy_from(Stream& s, const KvCache& other, int count) const;
   void move(Stream& s, std::span<const op::RowMove> moves, const Rope& rope = {},
             int turn = 0) const;
   // Moves `count` rows, which may overlap their destination. With RoPE the keys turn as far.

@@ -60,7 +60,13 @@ Tensor self_attention(Stream& s, Tensor qkv, const AttentionPlace& place, op::Ap
   options.rows = place.rows;
   s.run(options);
   const Tensor y = s.scratch(qkv.rows, queries);
-  s.run(op::Attend{y, options.q, place.layout, place.layer, place.rows, place.sequences, relative});
+  const RowGroup whole = {qkv.rows, place.sequences};
+  int first = 0;
+  for (const auto [rows, sequences] : place.groups.empty() ? std::span(&whole, 1) : place.groups) {
+    s.run(op::Attend{y.slice_rows(first, rows), options.q.slice_rows(first, rows), place.layout,
+                     place.layer, place.rows + first, sequences, relative});
+    first += rows;
+  }
   return y;
 }
 

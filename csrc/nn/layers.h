@@ -33,12 +33,18 @@ Tensor zeros(Stream& s, int rows, int columns);
 // a causal convolution.
 Tensor extend(Stream& s, Tensor tail, Tensor x);
 
+// Consecutive rows of a ragged pass, in which `sequences` sequences of one length take turns.
+struct RowGroup {
+  int rows, sequences;
+};
+
 // Where a layer's attention keeps its keys, and what each row sees.
 struct AttentionPlace {
   CacheLayout layout;
   int layer;
   const CacheRow* rows;
   int sequences = 1;
+  std::span<const RowGroup> groups = {};  // if there are any, they take the place of `sequences`
 };
 
 // qkv: [rows, queries + keys + values], which it overwrites. `options` may set norms and RoPE.

@@ -109,12 +109,12 @@ Transformer::Transformer(const Weights& weights, bool eight_bit_cache) {
 }
 
 Tensor Transformer::forward(Stream& s, Tensor x, const CacheRow* rows, int wanted,
-                            int sequences) const {
+                            std::span<const RowGroup> groups) const {
   for (int index = 0; index < layout_.layers; ++index) {
     ScratchScope scope(s);
     const Layer& layer = layers_[index];
     Tensor attended = self_attention(
-        s, layer.qkv(s, normalize(s, x, layer.attention_norm)), {layout_, index, rows, sequences},
+        s, layer.qkv(s, normalize(s, x, layer.attention_norm)), {layout_, index, rows, 1, groups},
         {.q_norm = layer.q_norm, .k_norm = layer.k_norm, .rope = rope_});
     if (index + 1 == layout_.layers) {  // the other rows have left their keys, and are done
       x = x.last_rows(wanted);

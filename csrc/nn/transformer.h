@@ -14,8 +14,10 @@ class Transformer {
   const Rope& rope() const { return rope_; }
 
   // x: [rows, width], which it overwrites. `rows` gives each its cache and position, so prefill and
-  // decode are the same code. Returns the hidden states of the last `wanted` rows.
-  Tensor forward(Stream& s, Tensor x, const CacheRow* rows, int wanted, int sequences = 1) const;
+  // decode are the same code. Without `groups`, all are of one sequence. Returns the hidden states
+  // of the last `wanted` rows.
+  Tensor forward(Stream& s, Tensor x, const CacheRow* rows, int wanted,
+                 std::span<const RowGroup> groups = {}) const;
 
  private:
   struct Layer {

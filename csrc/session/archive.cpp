@@ -20,13 +20,6 @@ constexpr std::string_view kDamaged =
 // A part's kind is its index in the variant, or this for a picture that has been shrunk.
 constexpr uint8_t kViewsKind = 4;
 
-struct Transfer : Work {
-  Transfer(Stage stage, FunctionRef<void(Stream&)> task) : Work(stage), task(task) {}
-  void run(const Networks&, Stream& s) override { task(s); }
-
-  FunctionRef<void(Stream&)> task;
-};
-
 // A new file is its owner's alone, as mkstemp made it. One that is replaced keeps its mode.
 void keep_access([[maybe_unused]] const std::string& path, [[maybe_unused]] int descriptor) {
 #ifndef _WIN32
@@ -40,8 +33,8 @@ void keep_access([[maybe_unused]] const std::string& path, [[maybe_unused]] int 
 
 }  // namespace
 
-Archive::Archive(const Model& model, const std::string& path, Direction direction)
-    : model_(model), path_(path), direction_(direction) {
+Archive::Archive(Runtime& runtime, const std::string& path, Direction direction)
+    : runtime_(runtime), path_(path), direction_(direction) {
   if (is_loading()) {
     std::error_code problem;
     bytes_left_ = std::filesystem::file_size(path, problem);
@@ -73,13 +66,13 @@ void Archive::header() {
   std::string magic(kMagic);
   if (!is_loading() || bytes_left_ >= magic.size()) bytes(magic.data(), magic.size());
   if (magic != kMagic) reject("it is not a saved session; give a file that Session.save wrote");
-  uint64_t fingerprint = model_.fingerprint();
+  uint64_t fingerprint = runtime_.model().fingerprint();
   (*this)(version_);
   if (version_ < 1 || version_ > kVersion)
     reject(join_text("its format version is ", version_, "; upgrade omni-cpp"));
   (*this)(fingerprint);
   seal();
-  if (fingerprint != model_.fingerprint()) {
+  if (fingerprint != runtime_.model().fingerprint()) {
     reject("it was saved with another model or quantization; resume it with that one");
   }
 }
@@ -131,46 +124,51 @@ void Archive::finish() {
   partial_path_.clear();
 }
 
-// Rows keep the type that they were saved in, and are converted if the precision has changed.
-void Archive::cache(Stage stage, const nn::KvCache& cache, int rows) {
-  if (rows == 0) return;
+// Keys and values keep the type that they were saved in, and are converted if the precision has
+// changed. They cross a layer at a time, and no stream waits for the file.
+void Archive::cache(Stage stage, const nn::KvCache& cache, int tokens) {
+  if (tokens == 0) return;
   const CacheLayout& layout = cache.layout;
   CacheLayout stored = layout;
   (*this)(stored.dtype, stored.layers, stored.heads, stored.head_size);
   seal();
   if (stored.layers != layout.layers || stored.heads != layout.heads ||
-      stored.head_size != layout.head_size || rows < 0 || rows > cache.capacity) {
+      stored.head_size != layout.head_size || tokens < 0 || tokens > cache.capacity) {
     reject(
         "it needs a part or a default voice that this model lacks; load the whole model it was "
         "saved with");
   }
-  std::vector<std::byte> filed(rows * stored.row_bytes()), placed(rows * layout.row_bytes());
-  std::vector<float> values(rows * layout.head_size);
-  const auto task = [&](Stream& s) {
-    for (int64_t head = 0; head < 2 * layout.layers * layout.heads; ++head) {
-      std::byte* device = cache.data + head * cache.capacity * layout.row_bytes();
-      if (!is_loading()) s.read(filed.data(), device, filed.size());
-      bytes(filed.data(), filed.size());
-      if (!is_loading()) continue;
-      if (stored.dtype != layout.dtype) {
-        dequantize(stored.dtype, filed.data(), values);
-        quantize(layout.dtype, values, placed.data());
+  const int heads = 2 * layout.heads;  // of keys, and then of values
+  const size_t head_bytes = tokens * layout.row_bytes();
+  std::vector<std::byte> placed(heads * head_bytes), filed(tokens * stored.row_bytes());
+  std::vector<float> values(tokens * layout.head_size);
+  for (int layer = 0; layer < layout.layers; ++layer) {
+    const auto transfer = [&](Stream& s) {
+      for (int head = 0; head < heads; ++head) {
+        std::byte* host = &placed[head * head_bytes];
+        std::byte* device = cache.data + layout.offset(cache.capacity, layer, 0, head);
+        is_loading() ? s.write(device, host, head_bytes) : s.read(host, device, head_bytes);
       }
-      s.write(device, (stored.dtype == layout.dtype ? filed : placed).data(), placed.size());
+    };
+    if (!is_loading()) runtime_.executor().run(stage, transfer);
+    for (int head = 0; head < heads; ++head) {  // one at a time, as the checksum takes them
+      std::byte* host = &placed[head * head_bytes];
+      bytes(stored.dtype == layout.dtype ? host : filed.data(), filed.size());
+      if (stored.dtype == layout.dtype) continue;
+      dequantize(stored.dtype, filed.data(), values);
+      quantize(layout.dtype, values, host);
     }
-  };
-  Transfer transfer(stage, task);
-  model_.run(transfer);
+    if (is_loading()) runtime_.executor().run(stage, transfer);
+  }
 }
 
 void Archive::tensor(Stage stage, Tensor x) {
-  const auto task = [&](Stream& s) {
-    std::vector<float> values = s.download(x);
-    bytes(values.data(), values.size() * sizeof(float));
-    if (is_loading()) s.write(x.data, values.data(), values.size() * sizeof(float));
-  };
-  Transfer transfer(stage, task);
-  model_.run(transfer);
+  std::vector<float> values(x.size());
+  const size_t count = values.size() * sizeof(float);
+  if (!is_loading()) runtime_.executor().run(stage, [&](Stream& s) { values = s.download(x); });
+  bytes(values.data(), count);
+  if (is_loading())
+    runtime_.executor().run(stage, [&](Stream& s) { s.write(x.data, values.data(), count); });
 }
 
 void Archive::field(bool& value) {
@@ -206,7 +204,7 @@ void Archive::field(Part& part) {
   } else if (kind == 3) {
     const auto* encoded = std::get_if<EncodedPart>(&part);
     EncodedPart::Shape shape = encoded ? encoded->shape : EncodedPart::Shape();
-    std::vector<float> values = encoded ? *encoded->source->rows : std::vector<float>();
+    std::vector<float> values = encoded ? *encoded->source->embeddings : std::vector<float>();
     (*this)(shape.width, shape.views, shape.columns, shape.samples, values);
     seal();
     if (!encoded) part = EncodedPart(std::move(values), shape);
@@ -232,6 +230,7 @@ void Archive::field(SessionOptions& options) {
     options.voice.clip = *audio;
   Window& window = options.window;
   (*this)(window.policy, window.high, window.low, window.units, window.previous);
+  // The layout of version 1, which is fixed. Every option that is set is also saved under its name.
   Sampling& each = options.sampling;
   (*this)(each.temperature, each.top_k, each.top_p, each.repetition_penalty, each.repetition_window,
           each.length_penalty, each.min_tokens, each.listen_scale, each.listen_top_k,
@@ -243,7 +242,7 @@ void Archive::field(SpeechBlock& block) {
   (*this)(block.group.ids, block.group.hidden, block.text_eos, block.spoken);
 }
 
-// The sampler's settings and history begin afresh with each call of a duplex turn.
+// The sampler's settings and history begin afresh with each segment of a duplex turn.
 void Archive::field(SpeechDecoder::Progress& progress) {
   (*this)(progress.length, progress.position, progress.has_unfed, progress.draws.draw,
           progress.draws.next);

@@ -6,7 +6,9 @@
 #include <cstdio>
 #include <deque>
 
-#include "session/model.h"
+#include "executor/speak.h"
+#include "session/options.h"
+#include "session/runtime.h"
 
 namespace omni {
 
@@ -16,43 +18,47 @@ class Archive {
   enum Direction { kSaving, kLoading };
 
   // A file that is being saved appears only in `finish`.
-  Archive(const Model& model, const std::string& path, Direction direction);
+  Archive(Runtime& runtime, const std::string& path, Direction direction);
   ~Archive();
 
   // The format and the model, which come first.
   void header();
 
   bool is_loading() const { return direction_ == kLoading; }
-  const Model& model() const { return model_; }
 
   template <typename... Fields>
   void operator()(Fields&... fields) {
     (field(fields), ...);
   }
 
-  template <typename T>
-  struct Tag {
-    std::string_view name;
-    T& value;
-
-    Tag(std::string_view name, T& value) : name(name), value(value) {}
-  };
-  // Named fields, in any order. One that the file lacks keeps its value.
-  template <typename... Fields>
-  void tagged(Tag<Fields>... tags) {
+  // Named fields, in any order. `list(tag)` calls tag(name, field) for each. One that the file
+  // lacks keeps its value, so an optional that is unset is not written.
+  template <typename List>
+  void tagged(const List& list) {
     std::string name;
     if (!is_loading()) {
-      ((field(name = tags.name), field(tags.value)), ...);
+      list([&](std::string_view tag, auto& value) {
+        if constexpr (requires { value.has_value(); }) {
+          if (!value) return;
+        }
+        (*this)(name = tag, value);
+      });
       return field(name = "");
     }
     if (version_ == 1) return;
     while (field(name), !name.empty()) {
-      if (!((name == tags.name && (field(tags.value), true)) || ...)) reject_tag();
+      bool is_known = false;
+      list([&](std::string_view tag, auto& value) {
+        if (tag != name) return;
+        field(value);
+        is_known = true;
+      });
+      if (!is_known) reject_tag();
     }
   }
 
   // These are in the memory of the backend that runs `stage`.
-  void cache(Stage stage, const nn::KvCache& cache, int rows);
+  void cache(Stage stage, const nn::KvCache& cache, int tokens);
   void tensor(Stage stage, Tensor x);
 
   // A checksum of all so far. What was read is trusted only after one.
@@ -111,7 +117,7 @@ class Archive {
   void field(SpeechDecoder::Progress& progress);
   void field(Vocoder::State& state);
 
-  const Model& model_;
+  Runtime& runtime_;
   std::string path_, partial_path_;
   Direction direction_;
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_ = {nullptr, std::fclose};

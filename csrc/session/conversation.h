@@ -1,48 +1,78 @@
-// What the three modes have in common.
+// What the three modes have in common. Each is a Conversation, in a file of session/modes.
 #pragma once
 
 #include <any>
 
-#include "session/context.h"
-#include "session/hearing.h"
-#include "session/speaker.h"
+#include "session/audio_stream.h"
+#include "session/decode_step.h"
+#include "session/speech_pipeline.h"
 
 namespace omni {
-
-// The part of a session that outlasts a change of mode.
-struct SessionState {
-  const Model& model;
-  SessionOptions options;
-  Context context;
-  std::unique_ptr<Speaker> speaker;  // once something is to be spoken
-  std::deque<Event> events;
-  TextRandom random;
-  Tokens chosen;  // by the latest reply
-  // The audio encoder's cache, outside chat. It is kept here so that a reset needs no new memory.
-  std::optional<Arena> hearing_arena;
-  nn::KvCache hearing_cache;
-
-  nn::KvCache open_hearing() {
-    if (hearing_arena) return hearing_cache;
-    Arena arena(model.backend(Stage::kAudio));
-    hearing_cache = Hearing::make_cache(model, arena);
-    hearing_arena = std::move(arena);
-    return hearing_cache;
-  }
-
-  bool speaks() const { return options.speak.value_or(options.mode == Mode::kDuplex); }
-  void end_turn(EndReason reason) { events.push_back({.kind = Event::kTurnEnd, .reason = reason}); }
-  void report_forgotten(int rows) {
-    if (events.empty() || events.back().kind != Event::kForgot) events.push_back({Event::kForgot});
-    events.back().forgotten += rows;
-  }
-};
 
 // One reply's options, decided.
 struct Request {
   ReplyOptions options;
-  Settings settings;
+  SamplingParams params;
   bool speak;
+  bool has_input = true;  // only reading aloud can do without
+};
+
+// The part of a session that outlasts a change of mode.
+struct SessionState {
+  SessionState(Runtime& runtime, SessionOptions options)
+      : runtime(runtime), model(runtime.model()), options(std::move(options)), sequence(runtime) {}
+
+  Runtime& runtime;
+  const Model& model;
+  SessionOptions options;
+  Sequence sequence;
+  std::unique_ptr<SpeechPipeline> speech;  // once something is to be spoken
+  std::deque<Event> events;
+  TextRandom random;
+  Tokens chosen;  // by the latest reply
+  Usage usage;    // but for its output, which is `chosen`
+  // The audio encoder's cache, outside chat. It is kept here so that a reset needs no new memory.
+  std::optional<Arena> audio_arena;
+  nn::KvCache audio_cache;
+
+  nn::KvCache open_audio_cache() {
+    if (audio_arena) return audio_cache;
+    Arena arena(model.backend(Stage::kAudio));
+    audio_cache = AudioStreamState::make_cache(runtime, arena);
+    audio_arena = std::move(arena);
+    return audio_cache;
+  }
+
+  PromptConfig prompt_config() const {
+    PromptConfig config = model.prompt_config();
+    if (!config.sight) config.sight = options.sight;
+    return config;
+  }
+  // The mode's logits processors, with the stop conditions that its loop wants.
+  DecodeStep::Rules rules(const Request& request, std::vector<StopCondition> stops) const {
+    const SamplingParams& params = request.params;
+    return {
+        {params, logits_processors(options.mode, params, model.special_tokens(), request.speak)},
+        std::move(stops),
+        request.options.force_tokens};
+  }
+
+  // For what the user gives, as against what the model writes.
+  void add_input(std::span<const InputToken> tokens) {
+    sequence.push(tokens);
+    usage.input.add(tokens);
+  }
+  Usage counted() const {
+    Usage all = usage;
+    all.output = chosen.size();
+    return all;
+  }
+  bool speaks() const { return options.speak.value_or(options.mode == Mode::kDuplex); }
+  void end_turn(EndReason reason) { events.push_back({.kind = Event::kTurnEnd, .reason = reason}); }
+  void report_forgotten(int tokens) {
+    if (events.empty() || events.back().kind != Event::kForgot) events.push_back({Event::kForgot});
+    events.back().forgotten += tokens;
+  }
 };
 
 // A constructor that throws has changed nothing, so that the conversation before it can go on.
@@ -50,27 +80,32 @@ class Conversation {
  public:
   virtual ~Conversation() = default;
 
-  // Gives the emptied context what comes before any input.
+  // Gives the emptied sequence what comes before any input.
   virtual void begin() {}
 
   // Each of these three throws for bad input before it waits for anything or changes anything.
-  virtual Steps prefill(const Message& message) = 0;
-  virtual Steps generate(const Request& request) = 0;
-  virtual Steps remember(const std::string& note) = 0;
+  virtual Task prefill(const Message& message) = 0;
+  virtual Task generate(const Request& request) = 0;
+  virtual Task remember(const std::string& note) = 0;
   // Throws if `remember` would, for one of these in turn.
   virtual void check_notes(std::span<const std::string> notes) const = 0;
 
+  // What `generate` would feed. Embeddings that the caller gives its media are used by the next
+  // one.
+  virtual std::vector<InputToken> preview(const Request&) {
+    fail(Fault::kUsage, "only a chat has its whole prompt before its reply");
+  }
   // An interruption that came between replies.
   virtual void yield_turn() {}
 
   virtual void fields(Archive& archive) = 0;
   // Empty in a mode that has none.
   virtual std::any snapshot() const { return {}; }
-  virtual Steps restore(const std::any&) { co_return; }
+  virtual Task restore(const std::any&) { co_return; }
 };
 
-std::unique_ptr<Conversation> make_chat(SessionState& shared);
-std::unique_ptr<Conversation> make_streaming(SessionState& shared);
-std::unique_ptr<Conversation> make_duplex(SessionState& shared);
+std::unique_ptr<Conversation> make_chat(SessionState& session);
+std::unique_ptr<Conversation> make_streaming(SessionState& session);
+std::unique_ptr<Conversation> make_duplex(SessionState& session);
 
 }  // namespace omni

@@ -5,13 +5,13 @@
 namespace omni {
 
 bool ReplyText::add(Token token) {
-  if (phase_ == kStart && token == markers_.think) {
+  if (phase_ == kStart && token == special_.think) {
     tokens_.push_back(token);
     phase_ = kThinking;
     skips_newlines_ = true;
     return false;
   }
-  if (phase_ == kThinking && token == markers_.think_end) {
+  if (phase_ == kThinking && token == special_.think_end) {
     tokens_.push_back(token);
     finish();
     phase_ = kAnswering;
@@ -20,8 +20,8 @@ bool ReplyText::add(Token token) {
   }
   if (phase_ == kStart) phase_ = kAnswering;
   tokens_.push_back(token);
-  if (holds_tts_eos_) append(tokenizer_.bytes(markers_.tts_eos));
-  holds_tts_eos_ = token == markers_.tts_eos;
+  if (holds_tts_eos_) append(tokenizer_.bytes(special_.tts_eos));
+  holds_tts_eos_ = token == special_.tts_eos;
   if (!holds_tts_eos_) append(tokenizer_.bytes(token));
   return phase_ == kAnswering && (!skips_newlines_ || holds_tts_eos_);
 }
@@ -29,7 +29,11 @@ bool ReplyText::add(Token token) {
 void ReplyText::append(std::string_view bytes) {
   while (skips_newlines_ && bytes.starts_with('\n')) bytes.remove_prefix(1);
   if (!bytes.empty()) skips_newlines_ = false;
-  text_ += characters_.push(bytes);
+  add_characters(characters_.push(bytes));
+}
+
+void ReplyText::add_characters(const std::string& characters) {
+  text_ += phase_ == kThinking ? characters : stop_strings_.push(characters);
 }
 
 void ReplyText::emit(size_t length) {
@@ -50,7 +54,8 @@ void ReplyText::release(bool always) {
 
 void ReplyText::finish(bool always) {
   holds_tts_eos_ = false;
-  text_ += characters_.finish();
+  add_characters(characters_.finish());
+  text_ += stop_strings_.finish();
   if (always || !text_.empty() || !tokens_.empty()) emit(text_.size());
 }
 

@@ -1,46 +1,17 @@
 #include "session/session.h"
 
 #include <algorithm>
-#include <chrono>
-
-#include "session/scheduler.h"
 
 namespace omni {
 namespace {
 
-constexpr int kMaxContext = 1 << 20;
+constexpr size_t kAllEvents = SIZE_MAX;
 
-void check(const SessionOptions& options) {
-  const int context = options.context.value_or(1);
-  OMNI_CHECK(context >= 1 && context <= kMaxContext, "context is ", context, "; use 1 to ",
-             kMaxContext, " tokens");
-  const Window& window = options.window;
-  const int high = window.high.value_or(kMaxContext), low = window.low.value_or(0);
-  OMNI_CHECK(low >= 0 && low <= high && high <= kMaxContext, "the window's low is ", low,
-             " and its high ", high, "; keep 0 <= low <= high <= ", kMaxContext);
-  OMNI_CHECK(window.units >= 1 && window.previous >= 0, "the window keeps ", window.units,
-             " units and ", window.previous, " previous tokens; keep at least 1 and 0");
-}
-
-void check(const ReplyOptions& options, Mode mode, const Decoder& decoder) {
-  OMNI_CHECK(options.max_tokens.value_or(1) >= 1, "max_tokens is ", *options.max_tokens,
-             "; use at least 1");
-  OMNI_CHECK(!options.force_listen || mode == Mode::kDuplex, "force_listen is for duplex");
-  OMNI_CHECK(!options.think || mode != Mode::kDuplex,
-             "the model cannot think in duplex; use chat or streaming");
-  OMNI_CHECK(!options.read_aloud || mode == Mode::kChat, "reading aloud is for chat");
-  for (const Token token : options.force_tokens.value_or(Tokens())) {
-    OMNI_CHECK(token >= 0 && token < decoder.vocabulary_size(), "the forced token ", token,
-               " is not between 0 and ", decoder.vocabulary_size() - 1);
-  }
-}
-
-// The choice goes into the options, so that a saved session keeps it on any device.
-SessionOptions within_memory(const Model& model, SessionOptions options) {
-  if (options.context || options.fit_context || !model.short_context()) return options;
-  const int high = options.window.policy == Window::kBasic ? options.window.high.value_or(0) : 0;
-  options.context = std::max(*model.short_context(), std::min(high, kMaxContext) / 4 * 5);
-  return options;
+// The default context of streaming and duplex on a small GPU. A chat takes only what it needs.
+std::optional<int> short_context(const Model& model, const Window& window) {
+  const std::optional<int> usual = model.reservation().short_context;
+  const int high = window.policy == Window::kBasic ? window.high.value_or(0) : 0;
+  return usual ? std::optional(std::max(*usual, std::min(high, kMaxContext) / 4 * 5)) : usual;
 }
 
 // What the window forgot is still to be told, with the next reply.
@@ -50,113 +21,144 @@ void drop_reply_events(std::deque<Event>& events) {
 
 }  // namespace
 
+// Guards a call against a second thread. Unless the call says otherwise, it finds the job paused.
 class Session::Use {
  public:
-  explicit Use(Session& session, bool must_be_open = true) : session_(session) {
+  struct Needs {
+    bool open = true, pause = true;
+  };
+
+  explicit Use(Session& session) : Use(session, {true, true}) {}
+  Use(Session& session, Needs needs) : session_(session) {
     OMNI_CHECK(!session.in_use_.exchange(true),
                "another thread is using this session; give each thread its own");
-    if (must_be_open && !session.state_) {
+    if (needs.open && !session.state_) {
       session.in_use_ = false;
       fail(Fault::kUsage, "the session is closed; open a new one");
     }
+    if (needs.pause && session.job_) session.job_->pause();
   }
   ~Use() { session_.in_use_ = false; }
+
+  // For reading what only the task's own code changes, while a job may be running ahead.
+  std::unique_lock<std::mutex> hold() const {
+    return session_.job_ ? session_.job_->hold() : std::unique_lock<std::mutex>();
+  }
 
  private:
   Session& session_;
 };
 
-Session::Session(std::shared_ptr<const Model> model, SessionOptions options,
-                 const StopRequest& stop)
-    : Session(AsGiven(), model, within_memory(*model, std::move(options)), stop) {}
-
-Session::Session(AsGiven, std::shared_ptr<const Model> model, SessionOptions options,
-                 const StopRequest& stop)
-    : model_(std::move(model)),
-      state_(new SessionState{*model_, std::move(options), Context(*model_)}) {
-  check(state_->options);
-  const Settings settings(state_->options.mode, state_->options.sampling);
+Session::Session(std::shared_ptr<Runtime> runtime, SessionOptions options, const StopRequest& stop)
+    : runtime_(std::move(runtime)),
+      state_(std::make_unique<SessionState>(*runtime_, std::move(options))) {
+  state_->options.check();
+  const SamplingParams params(state_->options.mode, state_->options.sampling);
   open(state_->options.mode);
-  if (state_->speaks()) prepare_speaker(settings, stop);
+  if (state_->speaks()) prepare_speech(params, stop);
 }
 
-void Session::open(Mode mode, bool keeps_cache) {
+void Session::open(Mode mode) {
   static std::atomic<uint64_t> conversations = 0;
-  OMNI_CHECK(mode == Mode::kChat || model_->markers().is_omni(),
+  SessionOptions& options = state_->options;
+  OMNI_CHECK(state_->model.special_tokens().is_omni() || mode == Mode::kChat,
              "this is a text-only model, which can only chat");
-  conversation_ = mode == Mode::kChat     ? make_chat(*state_)
-                  : mode == Mode::kDuplex ? make_duplex(*state_)
-                                          : make_streaming(*state_);
-  state_->options.mode = mode;
-  state_->context.truncate(keeps_cache ? state_->context.fed_rows() : 0);
-  state_->context.logits.clear();
+  // The choice goes into the options, so that a saved session keeps it on any device.
+  const std::optional<int> given_context = options.context;
+  if (!given_context && mode != Mode::kChat)
+    options.context = short_context(state_->model, options.window);
+  try {
+    conversation_ = mode == Mode::kChat     ? make_chat(*state_)
+                    : mode == Mode::kDuplex ? make_duplex(*state_)
+                                            : make_streaming(*state_);
+  } catch (...) {
+    options.context = given_context;
+    throw;
+  }
+  options.mode = mode;
+  state_->sequence.truncate(0);
+  state_->sequence.logits.clear();
   state_->chosen.clear();
   state_->events.clear();
+  state_->usage = {};
   waiting_notes_.clear();
-  state_->random = {state_->options.seed};
-  if (state_->speaker) state_->speaker->abandon();
-  if (mode == Mode::kChat) state_->hearing_arena.reset();
+  state_->random = {options.seed};
+  if (state_->speech) state_->speech->abandon();
+  if (mode == Mode::kChat) state_->audio_arena.reset();
   conversation_->begin();
   conversation_number_ = ++conversations;
-  has_input_ = interrupted_ = false;
+  has_input_ = has_replied_ = interrupted_ = false;
   transcript_ = Transcript(mode == Mode::kDuplex);
   stats_ = {};
 }
 
-void Session::prepare_speaker(const Settings& settings, const StopRequest& stop) {
-  std::unique_ptr<Speaker>& speaker = state_->speaker;
+void Session::prepare_speech(const SamplingParams& params, const StopRequest& stop) {
+  std::unique_ptr<SpeechPipeline>& speech = state_->speech;
+  const SessionOptions& options = state_->options;
   // A duplex turn spans replies, and keeps its voice.
-  if (speaker && state_->options.mode == Mode::kDuplex && !settings.flow_steps) return;
-  if (speaker && settings.flow_steps == speaker->voice().steps()) return;
-  std::shared_ptr<const Flow::Voice> voice;
-  const auto prepare = [&](const StopRequest& request) {
-    voice = model_->prepare(state_->options.voice.prompt, settings.flow_steps, request);
-  };
-  Caller* caller = state_->options.caller.get();
-  caller ? caller->perform(Stage::kFlow, prepare, stop) : prepare(stop);
-  if (speaker && &speaker->voice() == voice.get()) return;
-  speaker.reset();
-  speaker =
-      std::make_unique<Speaker>(*model_, std::move(voice), state_->options.seed, state_->events);
+  if (speech && options.mode == Mode::kDuplex && !params.flow_steps) return;
+  if (speech && params.flow_steps == speech->voice().steps()) return;
+  auto voice =
+      runtime_->prepare(options.voice.prompt, params.flow_steps, stop, options.client.get());
+  if (speech && &speech->voice() == voice.get()) return;
+  speech.reset();
+  speech =
+      std::make_unique<SpeechPipeline>(*runtime_, std::move(voice), options.seed, state_->events);
 }
 
-void Session::start(Steps steps) {
-  steps_.emplace(std::move(steps));
-  steps_->start(waiting_);
-  advance({});
+void Session::start(Task task) {
+  wanted_events_ = 0;
+  known_events_ = state_->events.size();
+  job_ = runtime_->executor().submit(std::move(task),
+                                     {state_->options.client.get(), &interrupted_,
+                                      [this](const Job::Step& step) { return after_step(step); }});
+  if (job_->is_done()) advance(0, {});
 }
 
-void Session::advance(const StopRequest& stop) {
-  const auto begin = std::chrono::steady_clock::now();
-  Caller* caller = state_->options.caller.get();
-  if (Work* work = waiting_.work) {
-    const StopRequest stops = [&] { return interrupted_ || (stop && stop()); };
-    try {
-      stats_.stages[static_cast<int>(work->stage)] +=
-          caller ? caller->run(*work, stops) : model_->run(*work, stops);
-    } catch (...) {
-      waiting_.failure = std::current_exception();
-    }
-  }
-  state_->context.pass_rows = caller ? caller->pass_rows(Context::kPassRows) : Context::kPassRows;
-  const size_t known = state_->events.size();
-  waiting_.resume();
-  for (size_t index = known; index < state_->events.size(); ++index)
-    transcript_.add(state_->events[index]);
-  stats_.total += std::chrono::duration<double>(std::chrono::steady_clock::now() - begin).count();
-  if (!steps_->done()) return;
-  const std::exception_ptr failure = steps_->failure();
-  steps_.reset();
+void Session::advance(size_t events, const StopRequest& stop) {
+  wanted_events_ = events;
+  job_->resume();
+  job_->wait(stop);
+  if (!job_->is_done()) return;
+  const std::exception_ptr failure = std::exchange(job_, nullptr)->failure();
   if (failure) std::rethrow_exception(failure);
 }
 
-void Session::run(Steps steps, const StopRequest& stop) {
-  for (start(std::move(steps)); steps_;) advance(stop);
+void Session::run(Task task, const StopRequest& stop) {
+  for (start(std::move(task)); job_;) advance(kAllEvents, stop);
+}
+
+Job::Next Session::after_step(const Job::Step& step) {
+  stats_.total += step.seconds;
+  if (step.stage) stats_.stages[static_cast<int>(*step.stage)] += step.stage_seconds;
+  const std::deque<Event>& events = state_->events;
+  const bool has_news = known_events_ < events.size();
+  for (; known_events_ < events.size(); ++known_events_) {
+    const Event& event = events[known_events_];
+    transcript_.add(event);
+    if (event.kind == Event::kText && !stats_.first_text) stats_.first_text = stats_.total;
+    if (event.kind == Event::kReasoning) state_->usage.reasoning += event.tokens.size();
+    if (event.kind != Event::kSpeech) continue;
+    if (!stats_.first_audio) stats_.first_audio = stats_.total;
+    stats_.speech_seconds += static_cast<double>(event.samples.size()) / op::kSampleRate;
+    state_->usage.speech += event.tokens.size();
+  }
+  return events.size() >= wanted_events_ ? Job::kPause : has_news ? Job::kReport : Job::kGoOn;
+}
+
+std::optional<Event> Session::take_event() {
+  const auto lock = job_ ? job_->hold() : std::unique_lock<std::mutex>();
+  std::deque<Event>& events = state_->events;
+  if (events.empty()) return std::nullopt;
+  Event event = std::move(events.front());
+  events.pop_front();
+  if (known_events_ > 0) --known_events_;
+  return event;
 }
 
 void Session::settle() {
-  static const StopRequest kAlways = [] { return true; };
-  while (steps_) advance(kAlways);
+  if (job_) job_->cancel();
+  while (job_) advance(kAllEvents, {});
   drop_reply_events(state_->events);
   reply_state_ = kNone;
   before_reply_.reset();
@@ -173,20 +175,27 @@ bool Session::is_replying() {
   return reply_state_ != kNone;
 }
 
-Steps Session::reply() {
-  const Steps steps = conversation_->generate(*request_);
-  co_await steps;
-  const Steps notes = pin_waiting_notes();
+Task Session::reply() {
+  const Task answer = conversation_->generate(*request_);
+  co_await answer;
+  const Task notes = pin_waiting_notes();
   co_await notes;
 }
 
-Steps Session::pin_waiting_notes() {
+Task Session::pin_waiting_notes() {
   try {
     for (; !waiting_notes_.empty(); waiting_notes_.erase(waiting_notes_.begin()))
       co_await conversation_->remember(waiting_notes_.front());
   } catch (const Error& error) {
     if (error.fault() != Fault::kContextFull) throw;
   }
+}
+
+void Session::begin_input() {
+  if (has_input_) return;
+  stats_ = {};
+  if (std::exchange(has_replied_, false)) state_->usage = {};
+  if (interrupted_.exchange(false)) conversation_->yield_turn();
 }
 
 void Session::prefill(const Message& message, const StopRequest& stop) {
@@ -196,10 +205,7 @@ void Session::prefill(const Message& message, const StopRequest& stop) {
       state_->options.mode == Mode::kChat || std::ranges::none_of(message.parts, is_encoded_sound),
       "encoded sound is for chat; streaming and duplex hear in their own way, so give the sound");
   settle();
-  if (!has_input_) {
-    stats_ = {};
-    if (interrupted_.exchange(false)) conversation_->yield_turn();
-  }
+  begin_input();
   try {
     run(conversation_->prefill(message), stop);
   } catch (const Interrupted&) {
@@ -209,65 +215,88 @@ void Session::prefill(const Message& message, const StopRequest& stop) {
   transcript_.add(message);
 }
 
+Request Session::decide(const ReplyOptions& options) const {
+  const Mode mode = state_->options.mode;
+  options.check(mode, state_->model.decoder().vocabulary_size());
+  OMNI_CHECK(!options.prefix || options.prefix->runtime == runtime_,
+             "the prefix is from another model");
+  return {options, SamplingParams(mode, state_->options.sampling, options.sampling),
+          options.read_aloud || options.speak.value_or(state_->speaks()), has_input_};
+}
+
 uint64_t Session::generate(const ReplyOptions& options, const StopRequest& stop) {
   Use use(*this);
   settle();
   const Mode mode = state_->options.mode;
-  OMNI_CHECK(has_input_, "there is nothing new to answer; call prefill before generate");
-  check(options, mode, model_->decoder());
+  OMNI_CHECK(has_input_ || options.read_aloud,
+             "there is nothing new to answer; call prefill before generate");
+  OMNI_CHECK(has_input_ || !is_blank(*options.read_aloud),
+             "there is nothing to say; give some text");
+  const Request request = decide(options);
   // With nothing to make room for them, no later answer would ever see these notes.
   if (!waiting_notes_.empty() &&
       (mode == Mode::kChat || state_->options.window.policy == Window::kOff))
     conversation_->check_notes(waiting_notes_);
-  const Request request = {options, Settings(mode, state_->options.sampling, options.sampling),
-                           options.read_aloud || options.speak.value_or(state_->speaks())};
-  if (request.speak) prepare_speaker(request.settings, stop);
-  if (request.speak && mode != Mode::kDuplex) state_->speaker->abandon();
+  begin_input();  // which reading aloud may not have had
+  if (request.speak) prepare_speech(request.params, stop);
+  if (request.speak && mode != Mode::kDuplex) state_->speech->abandon();
   request_ = request;
   if (mode != Mode::kDuplex) before_reply_ = mark();
   state_->chosen.clear();
   transcript_.begin_reply();
   start(reply());
+  request_->options.prefix.reset();  // the sequence holds it for as long as it is needed
   has_input_ = false;
+  has_replied_ = true;
   reply_state_ = kOpen;
   return reply_number_;
 }
 
 std::optional<Event> Session::next(uint64_t reply, const StopRequest& stop) {
-  Use use(*this);
-  if (reply != reply_number_) return std::nullopt;
-  std::deque<Event>& events = state_->events;
+  Use use(*this, {.pause = false});
+  if (reply != reply_number_ || !request_) return std::nullopt;
   if (reply_state_ == kComputedAhead && interrupted_) {
-    drop_reply_events(events);
+    drop_reply_events(state_->events);
     state_->end_turn(EndReason::kInterrupted);
   }
-  while (events.empty() && steps_) advance(stop);
-  if (events.empty()) {
-    reply_state_ = kNone;
-    return std::nullopt;
-  }
+  const int ahead = request_->options.ahead;
+  std::optional<Event> event = take_event();
+  for (; !event && job_; event = take_event()) advance(std::max(ahead, 1), stop);
+  if (job_ && ahead > 1) job_->resume();
 
-  Event event = std::move(events.front());
-  events.pop_front();
   // A duplex second may go on after a turn's end.
-  if (event.kind == Event::kTurnEnd && state_->options.mode != Mode::kDuplex) reply_state_ = kNone;
-  if (event.kind == Event::kText && !stats_.first_text) stats_.first_text = stats_.total;
-  if (event.kind == Event::kSpeech && !stats_.first_audio) stats_.first_audio = stats_.total;
-  stats_.speech_seconds += static_cast<double>(event.samples.size()) / op::kSampleRate;
+  if (!event || (event->kind == Event::kTurnEnd && state_->options.mode != Mode::kDuplex))
+    reply_state_ = kNone;
   return event;
+}
+
+std::vector<InputToken> Session::preview(const ReplyOptions& options) {
+  Use use(*this);
+  settle();
+  return conversation_->preview(decide(options));
+}
+
+std::shared_ptr<Prefix> Session::take_prefix() {
+  Use use(*this, {.pause = false});
+  // Only in a chat is each cached token what its key and those before it would give again.
+  OMNI_CHECK(state_->options.mode == Mode::kChat, "only a chat's KV cache can serve another");
+  settle();
+  if (state_->sequence.fed_tokens() == 0) return nullptr;
+  run(state_->sequence.copy_in());
+  return std::make_shared<Prefix>(state_->sequence.release(runtime_));
 }
 
 void Session::catch_up(const StopRequest& stop) {
   Use use(*this);
   OMNI_CHECK(!has_input_, "input waits for its reply; call generate first");
   settle();
-  run(state_->context.flush({}), stop);
+  run(state_->sequence.flush({}), stop);
 }
 
 void Session::remember(const std::string& note) {
   Use use(*this);
   OMNI_CHECK(!note.empty(), "the note is empty; give some text to remember");
-  const bool must_wait = is_replying() && steps_;
+  const bool must_wait = is_replying() && job_;
   std::vector<std::string> notes = waiting_notes_;
   notes.push_back(note);
   conversation_->check_notes(notes);
@@ -277,25 +306,29 @@ void Session::remember(const std::string& note) {
 }
 
 void Session::fields(Archive& archive, const StopRequest& stop) {
-  std::unique_ptr<Speaker>& speaker = state_->speaker;
+  std::unique_ptr<SpeechPipeline>& speech = state_->speech;
   std::optional<int> turn_steps;  // of the flow, if a duplex turn is under way
-  if (speaker && speaker->is_in_turn() && state_->options.mode == Mode::kDuplex)
-    turn_steps = speaker->voice().steps();
-  archive(has_input_, state_->random.count, state_->chosen, transcript_, state_->context,
+  if (speech && speech->is_in_turn() && state_->options.mode == Mode::kDuplex)
+    turn_steps = speech->voice().steps();
+  archive(has_input_, state_->random.count, state_->chosen, transcript_, state_->sequence,
           *conversation_, turn_steps);
   archive.seal();
   if (turn_steps) {
-    prepare_speaker(Settings(Mode::kDuplex, {.flow_steps = turn_steps}), stop);
-    speaker->fields(archive);
+    prepare_speech(SamplingParams(Mode::kDuplex, {.flow_steps = turn_steps}), stop);
+    speech->fields(archive);
   }
   bool is_interrupted = interrupted_;
   int forgotten = 0;
   for (const Event& event : state_->events) forgotten += event.forgotten;
-  archive.tagged(Archive::Tag("interrupted", is_interrupted), Archive::Tag("forgotten", forgotten),
-                 Archive::Tag("waiting_notes", waiting_notes_),
-                 Archive::Tag("finish_speech", state_->options.sampling.finish_speech));
+  archive.tagged([&](const auto& tag) {
+    tag("interrupted", is_interrupted);
+    tag("forgotten", forgotten);
+    tag("waiting_notes", waiting_notes_);
+    state_->options.sampling.for_each(tag);
+  });
   if (archive.is_loading()) {
     interrupted_ = is_interrupted;
+    state_->usage = {};
     if (forgotten > 0) state_->report_forgotten(forgotten);
   }
   archive.finish();
@@ -303,27 +336,32 @@ void Session::fields(Archive& archive, const StopRequest& stop) {
 
 void Session::save(const std::string& path, const StopRequest& stop) {
   Use use(*this);
-  Archive archive(*model_, path, Archive::kSaving);
-  if (is_replying() && steps_) {
-    while (steps_) advance(stop);
+  Archive archive(*runtime_, path, Archive::kSaving);
+  if (is_replying() && job_) {
+    while (job_) advance(kAllEvents, stop);
     if (!interrupted_ && state_->options.mode != Mode::kDuplex) reply_state_ = kComputedAhead;
   }
-  run(state_->context.encode(false));
+  run(state_->sequence.copy_in());
+  run(state_->sequence.encode(false));
   archive.header();
   archive(state_->options);
   archive.seal();
   fields(archive);
 }
 
-std::unique_ptr<Session> Session::resume(std::shared_ptr<const Model> model,
-                                         const std::string& path, const StopRequest& stop) {
-  model->decoder();
-  Archive archive(*model, path, Archive::kLoading);
+std::unique_ptr<Session> Session::resume(std::shared_ptr<Runtime> runtime, const std::string& path,
+                                         const StopRequest& stop) {
+  runtime->model().decoder();
+  Archive archive(*runtime, path, Archive::kLoading);
   archive.header();
   SessionOptions options;
   archive(options);
   archive.seal();
-  std::unique_ptr<Session> session(new Session(AsGiven(), model, std::move(options), stop));
+  // A session that was saved with its mode's usual context keeps that, even on a small GPU.
+  if (!options.context && options.mode != Mode::kChat &&
+      runtime->model().reservation().short_context)
+    options.context = usual_context(options.mode, options.window);
+  auto session = std::make_unique<Session>(runtime, std::move(options), stop);
   session->fields(archive, stop);
   return session;
 }
@@ -336,47 +374,30 @@ void Session::set_mode(Mode mode) {
   open(mode);
 }
 
-void Session::restart(SessionOptions options, const StopRequest& stop) {
-  Use use(*this);
-  // Only in a chat is each cached row what its key and those before it would give again.
-  OMNI_CHECK(options.mode == Mode::kChat && state_->options.mode == Mode::kChat,
-             "only a chat can start from the cache of another");
-  check(options);
-  const Settings settings(options.mode, options.sampling);
-  settle();
-  state_->speaker.reset();
-  options = std::exchange(state_->options, within_memory(*model_, std::move(options)));
-  try {
-    open(Mode::kChat, true);
-  } catch (const Error&) {
-    state_->options = std::move(options);
-    throw;
-  }
-  if (state_->speaks()) prepare_speaker(settings, stop);
-}
-
 void Session::set_voice(Voice voice) {
   Use use(*this);
   settle();
-  if (voice.prompt != state_->options.voice.prompt) state_->speaker.reset();
+  if (voice.prompt != state_->options.voice.prompt) state_->speech.reset();
   state_->options.voice = std::move(voice);
 }
 
 void Session::close() {
-  Use use(*this, false);
-  steps_.reset();
+  Use use(*this, {.open = false, .pause = false});
+  job_.reset();
+  if (state_) last_usage_ = state_->counted();
+  request_.reset();
   before_reply_.reset();
   conversation_.reset();
   state_.reset();
-  model_.reset();
+  runtime_.reset();
 }
 
 Session::Snapshot Session::mark() const {
   return {conversation_number_, conversation_->snapshot(),
           state_->random,       has_input_,
           interrupted_,         transcript_,
-          state_->chosen,       state_->context.logits,
-          waiting_notes_};
+          state_->chosen,       state_->sequence.logits,
+          waiting_notes_,       state_->usage};
 }
 
 Session::Snapshot Session::snapshot() {
@@ -394,24 +415,39 @@ void Session::restore(const Snapshot& snapshot) {
   run(conversation_->restore(snapshot.state));
   state_->random = snapshot.random;
   state_->chosen = snapshot.chosen;
-  state_->context.logits = snapshot.logits;
+  state_->sequence.logits = snapshot.logits;
   has_input_ = snapshot.has_input;
   interrupted_ = snapshot.is_interrupted;
   transcript_ = snapshot.transcript;
   waiting_notes_ = snapshot.waiting_notes;
+  state_->usage = snapshot.usage;
+  has_replied_ = !has_input_;
   run(pin_waiting_notes());
 }
 
+const Model& Session::model() { return Use(*this), state_->model; }
 Mode Session::mode() { return Use(*this), state_->options.mode; }
 SessionOptions Session::options() { return Use(*this), state_->options; }
 bool Session::has_voice() {
   return Use(*this), state_->options.voice.prompt || state_->options.voice.clip;
 }
-std::vector<Utterance> Session::transcript() { return Use(*this, false), transcript_.utterances(); }
-std::vector<float> Session::logits() { return Use(*this), state_->context.logits; }
+std::vector<Utterance> Session::transcript() {
+  return Use(*this, {.open = false}), transcript_.utterances();
+}
+std::vector<float> Session::logits() { return Use(*this), state_->sequence.logits; }
 Tokens Session::tokens() { return Use(*this), state_->chosen; }
-std::vector<int64_t> Session::rows() { return Use(*this), state_->context.keys(); }
-int Session::fed_rows() { return Use(*this), state_->context.fed_rows(); }
-Stats Session::stats() { return Use(*this, false), stats_; }
+std::vector<int64_t> Session::keys() { return Use(*this), state_->sequence.keys(); }
+
+int Session::context_length() {
+  return Use(*this, {.pause = false}).hold(), state_->sequence.length();
+}
+
+Stats Session::stats() { return Use(*this, {.open = false, .pause = false}).hold(), stats_; }
+
+Usage Session::usage() {
+  const Use use(*this, {.open = false, .pause = false});
+  const auto lock = use.hold();
+  return state_ ? state_->counted() : last_usage_;
+}
 
 }  // namespace omni

@@ -1,4 +1,7 @@
 // One conversation with a model. Any number run at once, each used by one thread at a time.
+//
+// Its mode's tasks run as jobs of the model's executor. A call here submits or resumes one, and
+// waits for it. A reply's job pauses whenever it has an event that nobody has asked for yet.
 #pragma once
 
 #include <atomic>
@@ -19,15 +22,16 @@ class Session {
     Tokens chosen;
     std::vector<float> logits;
     std::vector<std::string> waiting_notes;
+    Usage usage;
   };
 
-  // `stop`, here and below, is polled between ops. Once it says so, the call winds down as it
-  // would for interrupt().
-  Session(std::shared_ptr<const Model> model, SessionOptions options, const StopRequest& stop = {});
+  // `stop`, here and below, is polled while the call waits. Once it says so, the call winds down as
+  // it would for interrupt().
+  Session(std::shared_ptr<Runtime> runtime, SessionOptions options, const StopRequest& stop = {});
 
   // Continues what `save` wrote.
-  static std::unique_ptr<Session> resume(std::shared_ptr<const Model> model,
-                                         const std::string& path, const StopRequest& stop = {});
+  static std::unique_ptr<Session> resume(std::shared_ptr<Runtime> runtime, const std::string& path,
+                                         const StopRequest& stop = {});
 
   void prefill(const Message& message, const StopRequest& stop = {});
   // Starts a reply, whose events `next` makes, and returns the number that `next` knows it by. New
@@ -36,6 +40,12 @@ class Session {
   std::optional<Event> next(uint64_t reply, const StopRequest& stop = {});
   // Says that nobody will ask for more of this reply. Safe from any thread.
   void abandon(uint64_t reply);
+
+  // In chat, the prompt that `generate` would feed. It uses any embeddings that the caller has by
+  // then given to the prompt's media.
+  std::vector<InputToken> preview(const ReplyOptions& options);
+  // Ends any reply, and gives a chat's KV cache away for ReplyOptions::prefix. Null if it is empty.
+  std::shared_ptr<Prefix> take_prefix();
 
   // Feeds the decoder what waits for its next pass, such as the system prompt of a call.
   void catch_up(const StopRequest& stop = {});
@@ -51,8 +61,6 @@ class Session {
   // These forget the conversation.
   void reset();
   void set_mode(Mode mode);
-  // Starts a new chat with other options. What its prompt shares with the old one stays cached.
-  void restart(SessionOptions options, const StopRequest& stop = {});
   // For replies that are yet to start.
   void set_voice(Voice voice);
   void close();
@@ -61,47 +69,48 @@ class Session {
   Snapshot snapshot();
   void restore(const Snapshot& snapshot);
 
+  const Model& model();
   Mode mode();
   SessionOptions options();
   bool has_voice();
   std::vector<Utterance> transcript();
   std::vector<float> logits();
   Tokens tokens();
-  // Row::key of each row of the context.
-  std::vector<int64_t> rows();
-  // How many of them the decoder has been fed.
-  int fed_rows();
+  // InputToken::key of each token of the context.
+  std::vector<int64_t> keys();
+  int context_length();
   Stats stats();
+  Usage usage();
 
  private:
   class Use;
-  struct AsGiven {};
 
-  Session(AsGiven, std::shared_ptr<const Model> model, SessionOptions options,
-          const StopRequest& stop);
+  void open(Mode mode);
+  void begin_input();
+  Request decide(const ReplyOptions& options) const;
+  void prepare_speech(const SamplingParams& params, const StopRequest& stop);
 
-  void open(Mode mode, bool keeps_cache = false);
-  void prepare_speaker(const Settings& settings, const StopRequest& stop);
-  void start(Steps steps);
-  // Runs the item that the steps wait for, and lets them go on to their next.
-  void advance(const StopRequest& stop);
+  // Submits a task, which runs as far as its first item and pauses there.
+  void start(Task task);
+  // Lets the job go on until `events` wait, or it ends. Then this throws what the task threw.
+  void advance(size_t events, const StopRequest& stop);
+  void run(Task task, const StopRequest& stop = {});
+  Job::Next after_step(const Job::Step& step);
+  std::optional<Event> take_event();
   // Ends any reply, whose remaining events are dropped.
   void settle();
   // Whether somebody still waits for the end of a reply. If not, the reply is settled.
   bool is_replying();
-  Steps reply();
-  Steps pin_waiting_notes();
+  Task reply();
+  Task pin_waiting_notes();
   Snapshot mark() const;
-  void run(Steps steps, const StopRequest& stop = {});
   void fields(Archive& archive, const StopRequest& stop = {});
 
-  std::shared_ptr<const Model> model_;
+  std::shared_ptr<Runtime> runtime_;
   std::unique_ptr<SessionState> state_;  // null once closed
   std::unique_ptr<Conversation> conversation_;
   uint64_t conversation_number_ = 0;
   std::optional<Request> request_;
-  Waiting waiting_;
-  std::optional<Steps> steps_;
   std::atomic<uint64_t> reply_number_ = 0;
   std::atomic<uint64_t> abandoned_reply_ = 0;
   std::optional<Snapshot> before_reply_;
@@ -109,9 +118,14 @@ class Session {
   // A reply is open until `next` has given its end. A save computes ahead, and queues the events.
   enum { kNone, kOpen, kComputedAhead } reply_state_ = kNone;
   bool has_input_ = false;
+  bool has_replied_ = false;  // since the latest input, so that the usage is that reply's
   Stats stats_;
+  Usage last_usage_;  // once closed
   Transcript transcript_;
   std::atomic<bool> in_use_ = false, interrupted_ = false;
+  std::atomic<size_t> wanted_events_ = 0;  // the job pauses once so many wait
+  size_t known_events_ = 0;                // of those that wait, that `after_step` has seen
+  std::unique_ptr<Job> job_;               // last, since it uses the rest until it is gone
 };
 
 }  // namespace omni

@@ -1,6 +1,8 @@
 #include "session/stages.h"
 
-#include "session/prompt.h"
+#include "executor/encode.h"
+#include "executor/speak.h"
+#include "prompt/prompt.h"
 
 namespace omni {
 namespace {
@@ -10,40 +12,37 @@ constexpr size_t kMaxUtteranceTokens = 120 * 25;
 
 }  // namespace
 
-void run_steps(const Model& model, Steps steps) {
-  Waiting waiting;
-  steps.start(waiting);
-  for (waiting.resume(); !steps.done(); waiting.resume()) model.run(*waiting.work);
-  if (steps.failure()) std::rethrow_exception(steps.failure());
-}
-
-std::vector<float> encode_rows(const Model& model, std::span<const Row> rows, int width,
-                               const StopRequest& stop) {
+std::vector<float> encode_tokens(Runtime& runtime, std::span<const InputToken> tokens, int width,
+                                 const StopRequest& stop, Client* client) {
   std::vector<float> values;
-  for (const Row& row : rows) {
-    if (!row.source->rows) model.run(*row.source, stop);
-    const auto first = row.source->rows->begin() + int64_t{row.index} * width;
-    values.insert(values.end(), first, first + width);
+  for (const InputToken& token : tokens) {
+    if (!token.media->embeddings) {
+      Encode work(*token.media);
+      runtime.executor().run(work, stop, client);
+    }
+    std::ranges::copy(token.embedding(width), std::back_inserter(values));
   }
   return values;
 }
 
-std::vector<float> encode_image(const Model& model, const ImagePart& image,
-                                const StopRequest& stop) {
+std::vector<float> encode_image(Runtime& runtime, const ImagePart& image, const StopRequest& stop) {
+  const Model& model = runtime.model();
   const Sight sight = model.sight();
   const SlicePlan plan = plan_image(sight, image, sight.rule.max_slices);
-  return encode_rows(model, image_rows(sight, image, plan), model.vision().output_width(), stop);
+  return encode_tokens(runtime, image_tokens(sight, image, plan), model.vision().output_width(),
+                       stop);
 }
 
-std::vector<float> encode_audio(const Model& model, const AudioPart& audio,
-                                const StopRequest& stop) {
+std::vector<float> encode_audio(Runtime& runtime, const AudioPart& audio, const StopRequest& stop) {
+  const Model& model = runtime.model();
   const int width = model.audio().output_width();
-  return encode_rows(model, clip_rows(std::vector<Part>{audio}, {}), width, stop);
+  return encode_tokens(runtime, clip_tokens(std::vector<Part>{audio}, {}), width, stop);
 }
 
-std::vector<float> vocode_windows(const Model& model, const Tokens& tokens,
-                                  std::span<const int> sizes, const Flow::Voice& voice,
+std::vector<float> vocode_windows(Runtime& runtime, const Tokens& tokens,
+                                  std::span<const int> sizes, const Flow::PreparedVoice& voice,
                                   uint32_t seed, const StopRequest& stop) {
+  const Model& model = runtime.model();
   Arena arena(model.backend(Stage::kFlow));
   Flow::State flow = model.flow().make_state(arena, voice.prompt_tokens, voice.steps());
   Vocoder::State vocoder;
@@ -57,39 +56,41 @@ std::vector<float> vocode_windows(const Model& model, const Tokens& tokens,
     mel.first = &size == &sizes.front();
     mel.final = &size == &sizes.back();
     mel.seed = seed;
-    model.run(mel, stop);
+    runtime.executor().run(mel, stop);
     MakeWave wave(mel, vocoder);
-    model.run(wave, stop);
+    runtime.executor().run(wave, stop);
     samples.insert(samples.end(), wave.samples.begin(), wave.samples.end());
     if (!mel.final) start += size - Conformer::kLookAhead;
   }
   return samples;
 }
 
-std::vector<float> vocode(const Model& model, const Tokens& tokens,
+std::vector<float> vocode(Runtime& runtime, const Tokens& tokens,
                           const std::optional<VoicePrompt>& prompt, uint32_t seed,
                           std::optional<int> steps, const StopRequest& stop) {
+  const Model& model = runtime.model();
   model.flow().check(tokens);
   if (tokens.empty()) return {};
-  if (!prompt && model.has_prompt_cache()) {
+  if (!prompt && model.prompt_cache()) {
     std::vector<int> sizes;
     int left = tokens.size();
     for (; left >= Flow::kWindowTokens; left -= Flow::kWindowTokens - Conformer::kLookAhead)
       sizes.push_back(Flow::kWindowTokens);
     sizes.push_back(left);
-    return vocode_windows(model, tokens, sizes, *model.prepare(prompt, steps, stop), seed, stop);
+    return vocode_windows(runtime, tokens, sizes, *runtime.prepare(prompt, steps, stop), seed,
+                          stop);
   }
 
   OMNI_CHECK(tokens.size() <= kMaxUtteranceTokens, "an utterance of ", tokens.size(),
              " speech tokens is too long; cut it into parts of at most ", kMaxUtteranceTokens);
   std::vector<float> samples;
-  model.with_stream(
+  runtime.executor().run(
       Stage::kFlow,
       [&](Stream& s) {
         const std::vector<float> mel = s.download(model.flow().utterance(
             s, prompt.value_or(VoicePrompt()), steps.value_or(kUtteranceSteps), tokens, seed));
         Vocoder::State state;
-        model.networks().vocoder->window(s, state, mel, true, seed, samples);
+        model.vocoder().window(s, state, mel, true, seed, samples);
       },
       stop);
   return samples;

@@ -1,32 +1,29 @@
 // The stages alone, outside any conversation.
 #pragma once
 
-#include "session/model.h"
-#include "session/steps.h"
+#include "prompt/input_token.h"
+#include "session/runtime.h"
 
 namespace omni {
 
-// Drives `steps` to their end.
-void run_steps(const Model& model, Steps steps);
-
-// Runs whatever the media rows need, and returns them as [rows, width].
-std::vector<float> encode_rows(const Model& model, std::span<const Row> rows, int width,
-                               const StopRequest& stop = {});
+// Runs whatever tower the media tokens need, and returns their embeddings: [tokens, width].
+std::vector<float> encode_tokens(Runtime& runtime, std::span<const InputToken> tokens, int width,
+                                 const StopRequest& stop = {}, Client* client = nullptr);
 
 // [views * rows_per_view, width]
-std::vector<float> encode_image(const Model& model, const ImagePart& image,
+std::vector<float> encode_image(Runtime& runtime, const ImagePart& image,
                                 const StopRequest& stop = {});
-// [rows, width]: offline, under the chunk mask.
-std::vector<float> encode_audio(const Model& model, const AudioPart& audio,
+// [tokens, width]: offline, under the chunk mask.
+std::vector<float> encode_audio(Runtime& runtime, const AudioPart& audio,
                                 const StopRequest& stop = {});
 
 // As a whole utterance, or window by window if the voice is only a prompt cache.
-std::vector<float> vocode(const Model& model, const Tokens& tokens,
+std::vector<float> vocode(Runtime& runtime, const Tokens& tokens,
                           const std::optional<VoicePrompt>& prompt, uint32_t seed,
                           std::optional<int> steps, const StopRequest& stop = {});
 // In windows of the given sizes, of which the last is final.
-std::vector<float> vocode_windows(const Model& model, const Tokens& tokens,
-                                  std::span<const int> sizes, const Flow::Voice& voice,
+std::vector<float> vocode_windows(Runtime& runtime, const Tokens& tokens,
+                                  std::span<const int> sizes, const Flow::PreparedVoice& voice,
                                   uint32_t seed, const StopRequest& stop = {});
 
 }  // namespace omni

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "session/archive.h"
+#include "session/events.h"
 
 namespace omni {
 

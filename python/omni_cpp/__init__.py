@@ -23,6 +23,7 @@ from omni_cpp.events import (
     Stats,
     Text,
     TurnEnd,
+    Usage,
     Utterance,
 )
 from omni_cpp.examples import example
@@ -41,6 +42,6 @@ __all__ = [
     "DuplexDriver", "EncodedAudio", "EncodedImage", "EncoderUnavailable", "Engine", "EngineClosed",
     "Error", "Event", "Forgot", "Image", "Listen", "Mailbox", "MediaError", "Model", "ModelError",
     "Plan", "QueueFull", "Reasoning", "Reply", "Sampling", "Second", "Session", "SoundDevice",
-    "Speech", "Stats", "Text", "TurnEnd", "Utterance", "Video", "Voice", "Window", "example",
-    "plan", "sound_devices", "talk",
+    "Speech", "Stats", "Text", "TurnEnd", "Usage", "Utterance", "Video", "Voice", "Window",
+    "example", "plan", "sound_devices", "talk",
 ]  # fmt: skip

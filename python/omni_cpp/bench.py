@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from omni_cpp import profile
-from omni_cpp._native import probe
+from omni_cpp._native import runtime
 from omni_cpp.events import Speech, Stats
 from omni_cpp.media import Audio, Image
 from omni_cpp.model import Model
@@ -34,14 +34,14 @@ class Workload:
         self.model = model
         self.frame = Image(random.integers(0, 256, (448, 448, 3), np.uint8))
         self.sound = Audio(random.normal(0, 0.1, 16_000).astype(np.float32))
-        self._decoder = probe.Decoder(model._native, 128)
+        self._decoder = runtime.DecoderPasses(model._native, 128)
 
     def decoder_pass(self, stage: str) -> float:
         """Seconds. A prefill starts from an empty cache, and a few `decode` may follow it."""
         if stage != "decode":
             self._decoder.clear()
         start = time.perf_counter()
-        self._decoder.feed(range(DECODER_ROWS[stage]), 0)
+        self._decoder.feed(DECODER_ROWS[stage])
         return time.perf_counter() - start
 
     def open_call(self, rows: int, context: int | None = None) -> Session:

@@ -52,7 +52,7 @@ class Listen:
 
 @dataclass(frozen=True)
 class TurnEnd:
-    """`reason` is "end", "limit" or "interrupted". After the last, drop any queued audio."""
+    """`reason` is "end", "limit", "stop" or "interrupted". After the last, drop queued audio."""
 
     reason: str
 
@@ -122,6 +122,30 @@ class Stats:
         return cls(stages, stats.total, stats.first_text, stats.first_audio, covered)
 
 
+@dataclass(frozen=True)
+class Usage:
+    """The tokens of one reply or duplex second.
+
+    The input is a chat's whole prompt, and otherwise what has come since the last reply. Cached
+    tokens are among the input's, and reasoning tokens among the output's.
+    """
+
+    text_tokens: int = 0
+    audio_tokens: int = 0
+    vision_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    speech_tokens: int = 0
+
+    @property
+    def input_tokens(self) -> int:
+        return self.text_tokens + self.audio_tokens + self.vision_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(**{name: count + getattr(other, name) for name, count in vars(self).items()})
+
+
 @dataclass(eq=False)
 class Reply:
     """A whole answer. `audio` is float32 at 24 kHz, or None if speech was not asked for."""
@@ -133,10 +157,13 @@ class Reply:
     speech_tokens: list[int] = field(repr=False)
     reason: str
     stats: Stats = field(repr=False)
+    usage: Usage = field(repr=False, default=Usage())
 
     @classmethod
-    def from_events(cls, events: Iterable[Event], stats: Stats, *, spoken: bool) -> Reply:
-        reply = cls("", "", [], None, [], "end", stats)
+    def from_events(
+        cls, events: Iterable[Event], stats: Stats, *, spoken: bool, usage: Usage | None = None
+    ) -> Reply:
+        reply = cls("", "", [], None, [], "end", stats, usage or Usage())
         pieces = [np.zeros(0, np.float32)]
         for event in events:
             match event:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -15,13 +15,13 @@ from omni_cpp._native.media import plan_slices
 from omni_cpp.default_voice import DefaultVoice
 from omni_cpp.encoded import EncodedAudio, EncodedImage
 from omni_cpp.errors import Error
-from omni_cpp.events import Event, Reply, Text
+from omni_cpp.events import Event, Reply
 from omni_cpp.media import Audio, Image
 from omni_cpp.media.budget import Budget
 from omni_cpp.media.speech import as_speech
 from omni_cpp.models import OFFICIAL, Location, locate
 from omni_cpp.options import Sampling, Window, choose, decide_seed, fill, utf8
-from omni_cpp.parts import Input, image_part, passages, to_history
+from omni_cpp.parts import Input, image_part, to_history
 from omni_cpp.session import Session
 from omni_cpp.voice import Voice
 
@@ -100,7 +100,7 @@ class Model:
     ) -> Session:
         """Opens a conversation in "chat", "streaming" or "duplex".
 
-        `speak` defaults to true in duplex. `context` is the most rows that the decoder holds.
+        `speak` defaults to true in duplex. `context` is the most tokens that the decoder holds.
         Without a `seed`, each session draws its own.
         """
         return self._open(
@@ -135,12 +135,14 @@ class Model:
         seed: int | None = None,
         special: bool = False,
         stream_input: bool = False,
+        stop: str | Sequence[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> Reply:
         """Answers a string, a list of parts, or a list of {"role", "content"} messages.
 
         `omni_mode` joins parts by nothing and takes one slice of a picture; it is on, and image
-        ids are off, if there is a video. `on_event` sees the reply as it is made.
+        ids are off, if there is a video. The answer ends before the first `stop` string.
+        `on_event` sees the reply as it is made.
         """
         history = to_history(input)
         with self._open(
@@ -155,18 +157,17 @@ class Model:
             image_ids=image_ids,
             omni_mode=omni_mode,
             stream_input=stream_input,
-            fit_context=True,
         ) as session:
             for role, parts in history:
                 session.prefill(*parts, role=role, special=special)
             events = []
             for event in session.generate(
-                max_tokens=max_tokens, think=think, tts_template=tts_template
+                max_tokens=max_tokens, think=think, tts_template=tts_template, stop=stop
             ):
                 events.append(event)
                 if on_event:
                     on_event(event)
-            return Reply.from_events(events, session.stats, spoken=speak)
+            return Reply.from_events(events, session.stats, spoken=speak, usage=session.usage)
 
     def say(
         self,
@@ -179,18 +180,9 @@ class Model:
         """Reads the text aloud, however long it is."""
         if not (isinstance(text, str) and text.strip()):
             raise Error("there is nothing to say; give some text")
-        events: list[Event] = []
-        stats = []
-        with self._open(
-            "chat", voice, seed, speak=True, sampling=sampling, fit_context=True
-        ) as session:
-            for passage in passages(text):
-                if passage.isspace():
-                    events.append(Text(passage, []))
-                    continue
-                events += session._recite(passage)
-                stats.append(session.stats)
-        return Reply.from_events(events, sum(stats[1:], stats[0]), spoken=True)
+        with self._open("chat", voice, seed, speak=True, sampling=sampling) as session:
+            events = list(session.generate(read_aloud=text))
+            return Reply.from_events(events, session.stats, spoken=True, usage=session.usage)
 
     def clone_voice(self, audio: Any) -> Voice:
         """Makes a voice from a recording: an `Audio`, or whatever makes one."""
@@ -262,10 +254,10 @@ class Model:
         mode: str,
         voice: Voice | None,
         seed: int | None,
-        reuse: Session | None = None,
+        sight: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Session:
-        """The new session takes over the cache of `reuse`, a chat that must not be used again."""
+        """`sight` describes a vision tower that runs elsewhere, if this model has none."""
         native_mode = choose("mode", mode, runtime.Mode.__members__)
         speaks = mode == "duplex" if options["speak"] is None else options["speak"]
         if voice is not None:
@@ -279,13 +271,11 @@ class Model:
             mode=native_mode,
             voice=chosen,
             seed=decide_seed(seed),
+            sight=runtime.Sight(**sight) if sight else None,
             **options,
         )
         late_voice = None if voice or speaks else self._speaking_default
-        if reuse is None:
-            return Session(runtime.Session(self._native, settings), late_voice, Budget.of(options))
-        reuse._native.restart(settings)
-        return Session(reuse._native, late_voice, Budget.of(options))
+        return Session(runtime.Session(self._native, settings), late_voice, Budget.of(options))
 
     def _speaking_default(self) -> runtime.Voice:
         default = self._default_voice

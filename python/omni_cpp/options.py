@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, asdict, dataclass, field
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 
 def _option(help: str) -> Any:
-    """A field that is unset by default. The commands make a flag of it, with this help."""
+    """A field that is unset by default. Its range and its defaults are the native runtime's."""
     return field(default=None, metadata={"help": help})
 
 
@@ -24,35 +25,87 @@ def _option(help: str) -> Any:
 class Sampling:
     """How tokens are chosen. Unset fields take the mode's defaults. Temperature 0 is greedy."""
 
-    temperature: float | None = _option("higher is more random, and 0 is greedy (0.7)")
-    top_k: int | None = _option("draw among this many likeliest tokens; 0 is all (100; duplex 20)")
-    top_p: float | None = _option("draw among the likeliest tokens that add up to this (0.8)")
-    repetition_penalty: float | None = _option("above 1, repeat less (1.02; duplex 1.05)")
+    # Each option is declared here, and in csrc/sampling/params.h. The flags, the server's fields
+    # and the docs all come from `sampling_options`.
+    temperature: float | None = _option("higher is more random, and 0 is greedy")
+    top_k: int | None = _option("draw among this many likeliest tokens; 0 is all")
+    top_p: float | None = _option("draw among the likeliest tokens that add up to this")
+    repetition_penalty: float | None = _option("above 1, repeat less")
     repetition_window: int | None = _option(
-        "tokens that the penalty looks back over (chat the reply; streaming 128; duplex 512)"
+        "tokens that the penalty looks back over; in chat, 0 is the whole reply"
     )
-    length_penalty: float | None = _option("above 1, turns end later (1.1; chat 1)")
-    min_tokens: int | None = _option("chat and streaming: the shortest reply (0)")
-    listen_scale: float | None = _option("duplex: scales the logit of listening (1)")
-    listen_top_k: int | None = _option("duplex: listen if that is among this many likeliest (off)")
-    force_listen_count: int | None = _option("duplex: opening seconds that always listen (3)")
-    max_unit_tokens: int | None = _option("duplex: the most text tokens in a second (20)")
+    length_penalty: float | None = _option("above 1, turns end later")
+    min_tokens: int | None = _option("chat and streaming: the shortest reply")
+    listen_scale: float | None = _option("duplex: scales the logit of listening")
+    listen_top_k: int | None = _option("duplex: listen if it is among this many likeliest tokens")
+    force_listen_count: int | None = _option("duplex: opening seconds that always listen")
+    max_unit_tokens: int | None = _option("duplex: the most text tokens in a second")
     finish_speech: bool | None = _option(
-        "duplex: speak a turn to its end, where OpenBMB's code cuts it at a second (on)"
+        "duplex: speak a turn to its end, where OpenBMB's code cuts it at a second"
     )
-    speech_temperature: float | None = _option("the temperature of speech tokens (0.8)")
-    speech_attention: str | None = _option(
-        "streaming: full_attention, sliding_window, sliding_recompute or reindex (the model's)"
+    speech_temperature: float | None = _option("the temperature of speech tokens")
+    speech_attention: str | None = _option("streaming: what speech attends to of its earlier text")
+    flow_steps: int | None = _option("steps of the vocoder's flow, usually 5; fewer are faster")
+    first_window: int | None = _option(
+        "chat and streaming: speech tokens before the first sound; fewer bring it sooner"
     )
-    flow_steps: int | None = _option("steps of the vocoder's flow, up to 50; fewer are faster (5)")
-    first_window: int | None = _option("speech tokens before a reply's first sound, from 8 (28)")
 
     def _native(self) -> runtime.Sampling:
-        values = asdict(self)
-        if (name := self.speech_attention) is not None:
-            names = runtime.SpeechAttention.__members__
-            values["speech_attention"] = choose("speech_attention", name, names)
-        return fill(runtime.Sampling(), **values)
+        native = runtime.Sampling()
+        for name, value in vars(self).items():
+            if value is None:
+                continue
+            try:
+                native.set(name, value)
+            except TypeError:
+                raise Error(f"{name} cannot be {value!r:.60}; check its type and range") from None
+        return native
+
+
+@dataclass(frozen=True)
+class SamplingOption:
+    """A field of `Sampling`. `defaults` is by mode, and empty if the model's files decide."""
+
+    name: str
+    kind: type[float] | type[int] | type[bool] | type[str]
+    meaning: str
+    least: float
+    most: float
+    choices: Sequence[str]
+    defaults: Mapping[str, float]
+
+    @property
+    def default(self) -> str:
+        """In words, such as "100; duplex 20"."""
+        shown = {mode: self._show(value) for mode, value in self.defaults.items()}
+        usual = statistics.mode(shown.values()) if shown else "the model's"
+        return "; ".join([usual, *(f"{m} {value}" for m, value in shown.items() if value != usual)])
+
+    @property
+    def help(self) -> str:
+        return f"{self.meaning} ({self.default})"
+
+    def _show(self, value: float) -> str:
+        if self.kind is bool:
+            return "on" if value else "off"
+        return self.choices[int(value)] if self.choices else f"{value:g}"
+
+
+def sampling_options() -> list[SamplingOption]:
+    """The fields of `Sampling` in their order, with what the runtime knows of each."""
+    native = {option.name: option for option in runtime.SAMPLING_OPTIONS}
+    kinds = {kind.__name__: kind for kind in (float, int, bool, str)}
+    options = []
+    for each in fields(Sampling):
+        known = native[each.name]
+        # The runtime's bounds are float32, whose 0.01 is not quite Python's.
+        least, most = (float(f"{x:g}") if x % 1 else int(x) for x in (known.least, known.most))
+        defaults = dict(zip(runtime.Mode.__members__, known.defaults, strict=False))
+        kind, meaning = kinds[known.kind], each.metadata["help"]
+        options.append(
+            SamplingOption(each.name, kind, meaning, least, most, known.choices, defaults)
+        )
+    return options
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,11 +14,6 @@ from omni_cpp.options import choose, utf8
 Part = str | Image | Audio | Video | EncodedImage | EncodedAudio
 Input = Part | Sequence[Part] | Sequence[Mapping[str, Any]]
 NativePart = runtime.TextPart | runtime.ImagePart | runtime.AudioPart | runtime.EncodedPart
-
-# Up to 800 characters, and so 3,200 tokens: the rest, or else whole sentences, or else words.
-_PASSAGE = re.compile(
-    r".{1,800}\Z|.{1,799}(?:[.!?](?=\s)|[\n。！？])|.{1,800}(?=\s)|.{800}", re.DOTALL
-)
 
 
 def to_message(
@@ -66,11 +60,6 @@ def to_history(given: Input) -> list[tuple[str, list[Part]]]:
         if not (isinstance(item, Mapping) and "role" in item and "content" in item):
             raise Error(f'message {index} must be a dict with a "role" and a "content"')
     return [(item["role"], _as_list(item["content"])) for item in items]
-
-
-def passages(text: str) -> list[str]:
-    """Cuts a text into pieces that each fit in a context twice, as reading aloud needs."""
-    return _PASSAGE.findall(text)
 
 
 def _as_list(given: object) -> list[Any]:

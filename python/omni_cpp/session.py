@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from omni_cpp._native import runtime
 from omni_cpp.errors import Error
-from omni_cpp.events import Event, Stats, Utterance, from_native
+from omni_cpp.events import Event, Stats, Usage, Utterance, from_native
 from omni_cpp.media import Video
 from omni_cpp.media.budget import Budget
 from omni_cpp.options import Sampling, choose, fill, utf8
@@ -94,19 +95,18 @@ class Session:
         force_listen: bool = False,
         force_tokens: Sequence[int] | None = None,
         read_aloud: str | None = None,
+        stop: str | Sequence[str] | None = None,
     ) -> Iterator[Event]:
         """Yields the events of one reply, or one duplex second, as they are made.
 
         The options override the session's for this reply. `force_tokens` replaces sampling, and
-        the reply stops where they do. In chat, `read_aloud` is spoken as the reply. Leaving the
-        iterator unfinished interrupts the reply. `max_tokens=-1` sets no limit but the context.
+        the reply stops where they do. `max_tokens=-1` sets no limit but the context. Leaving the
+        iterator unfinished interrupts the reply.
+
+        In chat, the answer and its speech end before the first `stop` string, and `read_aloud` is
+        spoken as the reply. With no input waiting, that may have any length, and joins no history.
         """
-        if max_tokens == -1:
-            max_tokens = None if self._mode == "duplex" else _ANY_NUMBER
-        if speak or read_aloud is not None:
-            self._need_voice()
-        options = fill(
-            runtime.ReplyOptions(),
+        return self._generate(
             max_tokens=max_tokens,
             sampling=sampling,
             speak=speak,
@@ -115,8 +115,15 @@ class Session:
             force_listen=force_listen,
             force_tokens=force_tokens,
             read_aloud=read_aloud,
+            stop=stop,
         )
-        return _Events(self._native, self._native.generate(options))
+
+    def catch_up(self) -> None:
+        """Feeds the decoder what would wait for its next pass, such as a call's system prompt.
+
+        The first second of the call then takes no longer than any other.
+        """
+        self._native.catch_up()
 
     def interrupt(self) -> None:
         """Ends the reply under way, or the one about to start. Safe from any thread.
@@ -182,8 +189,8 @@ class Session:
 
     @property
     def context_length(self) -> int:
-        """Tokens in the decoder's cache, counting those that wait for the next pass."""
-        return len(self._native.rows)
+        """Tokens in the KV cache, counting those that wait for the next pass."""
+        return self._native.context_length
 
     @property
     def transcript(self) -> list[Utterance]:
@@ -195,10 +202,39 @@ class Session:
     def stats(self) -> Stats:
         return Stats.from_native(self._native.stats, duplex=self._mode == "duplex")
 
-    def _recite(self, passage: str) -> Iterator[Event]:
-        self.reset()
-        self.prefill("Please read the text below.", passage)
-        return self.generate(read_aloud=passage)
+    @property
+    def usage(self) -> Usage:
+        """Of the latest reply or duplex second. Its input is known once `generate` has returned."""
+        return Usage(*self._native.usage)
+
+    # These three serve the engine, and take the options of `generate`.
+
+    def _generate(self, **options: Any) -> Iterator[Event]:
+        """What a chat's prompt shares with `prefix` is copied from it. The executor makes up to
+        `ahead` events before they are asked for, so that a slow reader misses no batch.
+        """
+        return _Events(self._native, self._native.generate(self._reply_options(**options)))
+
+    def _prompt(self, **options: Any) -> runtime.Prompt:
+        """What `generate` would feed in chat. It uses embeddings that the media are given here."""
+        return self._native.preview(self._reply_options(**options))
+
+    def _take_prefix(self) -> runtime.Prefix | None:
+        """Gives a chat's KV cache away, unless it is empty."""
+        return self._native.take_prefix()
+
+    def _reply_options(
+        self,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        **options: Any,
+    ) -> runtime.ReplyOptions:
+        if max_tokens == -1:
+            max_tokens = None if self._mode == "duplex" else _ANY_NUMBER
+        if options.get("speak") or options.get("read_aloud") is not None:
+            self._need_voice()
+        stops = [stop] if isinstance(stop, str) else stop
+        return fill(runtime.ReplyOptions(), max_tokens=max_tokens, stop=stops, **options)
 
     def _need_voice(self) -> None:
         if self._late_voice:

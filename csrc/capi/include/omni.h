@@ -30,7 +30,7 @@ extern "C" {
 #endif
 
 enum {
-  OMNI_DEFAULT = -1,       /* in a numeric option: leave the choice to the library */
+  OMNI_DEFAULT = -1,       /* in a numeric field of an options struct: the library chooses */
   OMNI_INPUT_RATE = 16000, /* samples a second that the model hears */
   OMNI_SPEECH_RATE = 24000 /* and that it speaks */
 };
@@ -128,7 +128,16 @@ typedef struct omni_session omni_session;
 enum { OMNI_MODE_CHAT = 0, OMNI_MODE_STREAMING = 1, OMNI_MODE_DUPLEX = 2 };
 enum { OMNI_WINDOW_OFF = 1, OMNI_WINDOW_BASIC = 2, OMNI_WINDOW_CONTEXT = 3 };
 
-/* Every number starts as OMNI_DEFAULT. docs/sessions.md has the meanings and the defaults. */
+/* Any sampling option, by the name that docs/api.md gives it. No value stands for the default here,
+ * so -1 is minus one: to have the default, leave the option out. A switch is 0 or 1. */
+typedef struct omni_option {
+  const char* name;
+  double value;
+  const char* choice; /* NULL, but for an option whose values are names */
+} omni_option;
+
+/* The commonest options have fields, in which every number starts as OMNI_DEFAULT. None of those
+ * can be negative. All options can go in `options`, which wins over the fields. */
 typedef struct omni_sampling {
   size_t size;
   const char* speech_attention;
@@ -146,7 +155,8 @@ typedef struct omni_sampling {
   int32_t max_unit_tokens;
   int32_t flow_steps;
   int32_t first_window;
-  int64_t finish_speech; /* 0 cuts a duplex turn's speech where OpenBMB's code does */
+  const omni_option* options;
+  size_t option_count;
 } omni_sampling;
 
 typedef struct omni_session_options {
@@ -157,7 +167,7 @@ typedef struct omni_session_options {
   int64_t seed; /* 0 to 2^32 - 1; by default the session draws its own */
   int32_t mode;
   int32_t speak;   /* by default, only in duplex */
-  int32_t context; /* the most rows that the decoder holds */
+  int32_t context; /* the most tokens that the decoder holds */
   int32_t max_slices;
   int32_t window; /* by default, old input leaves when the context is full */
   int32_t window_high;
@@ -173,15 +183,17 @@ typedef struct omni_session_options {
 typedef struct omni_reply_options {
   size_t size;
   const omni_sampling* sampling;
-  const char* read_aloud;      /* in chat: this is the reply, and it is spoken */
+  const char* read_aloud;      /* in chat: this is the reply, and it is spoken; see below */
   const int32_t* force_tokens; /* instead of sampling; the reply stops where they do */
   size_t force_token_count;
   int32_t max_tokens;
   int32_t speak;
   int32_t think;
   int32_t tts_template;
-  int32_t force_listen; /* in duplex: 1 makes the model yield */
-  int32_t reserved;     /* must be 0 */
+  int32_t force_listen;    /* in duplex: 1 makes the model yield */
+  int32_t reserved;        /* must be 0 */
+  const char* const* stop; /* in chat: the answer ends before the first of these strings */
+  size_t stop_count;
 } omni_reply_options;
 
 OMNI_API void omni_sampling_init(omni_sampling* sampling, size_t size);
@@ -198,7 +210,8 @@ enum { OMNI_WHOLE = 0, OMNI_CHUNK = 1, OMNI_LAST_CHUNK = 2 };
 /* Adds input: a message in chat, a piece of one in streaming, a second in duplex. */
 OMNI_API omni_status omni_session_prefill(omni_session* session, const omni_message* message,
                                           int32_t piece);
-/* Starts a reply, or a second of a duplex call, whose work omni_session_next does. */
+/* Starts a reply, or a second of a duplex call, whose work omni_session_next does. With
+ * `read_aloud` and no input waiting, it reads a text of any length, outside the conversation. */
 OMNI_API omni_status omni_session_generate(omni_session* session,
                                            const omni_reply_options* options);
 
@@ -211,9 +224,9 @@ enum {
   OMNI_EVENT_FORGOT =
       5 /* the window slid. Later versions may add kinds: skip what you do not know */
 };
-enum { OMNI_END_NATURAL = 0, OMNI_END_LIMIT = 1, OMNI_END_INTERRUPTED = 2 };
+enum { OMNI_END_NATURAL = 0, OMNI_END_LIMIT = 1, OMNI_END_INTERRUPTED = 2, OMNI_END_STOP = 3 };
 
-/* The library owns this and the next two structs, and later versions may append to them. */
+/* The library owns this and the next three structs, and later versions may append to them. */
 typedef struct omni_event {
   int32_t kind;
   int32_t reason;   /* of a turn's end; after OMNI_END_INTERRUPTED, drop any queued sound */
@@ -231,8 +244,18 @@ typedef struct omni_stats {
   double vision, audio, prefill, decode, tts, flow, vocoder, total;
   double first_text, first_audio; /* negative if there was none */
   double speech_seconds;          /* of sound made */
-  int64_t context_length;         /* in rows */
+  int64_t context_length;         /* in tokens */
 } omni_stats;
+
+/* Tokens of the same. The input is known as soon as omni_session_generate returns. */
+typedef struct omni_usage {
+  /* The input: in chat the whole prompt, and otherwise what has come since the last reply. */
+  int64_t text_tokens, audio_tokens, vision_tokens;
+  int64_t cached_tokens;    /* of those, that were in the KV cache already */
+  int64_t output_tokens;    /* that the decoder chose */
+  int64_t reasoning_tokens; /* among those */
+  int64_t speech_tokens;
+} omni_usage;
 
 typedef struct omni_utterance {
   int32_t role;
@@ -241,12 +264,13 @@ typedef struct omni_utterance {
   double start, end; /* seconds */
 } omni_utterance;
 
-/* These three set a pointer that lasts until the same function's next call for the session. */
+/* These four set a pointer that lasts until the same function's next call for the session. */
 
 /* Computes until there is an event, or sets NULL once the reply is over. Giving the session new
  * input before that interrupts the reply. */
 OMNI_API omni_status omni_session_next(omni_session* session, const omni_event** event);
 OMNI_API omni_status omni_session_stats(omni_session* session, const omni_stats** stats);
+OMNI_API omni_status omni_session_usage(omni_session* session, const omni_usage** usage);
 /* A line of what was typed and what the model said, or NULL past the last. */
 OMNI_API omni_status omni_session_transcript(omni_session* session, size_t index,
                                              const omni_utterance** line);

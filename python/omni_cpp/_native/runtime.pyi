@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from .text import Tokenizer
 
 STAGES: list[str]
+SAMPLING_OPTIONS: list[OptionInfo]
 
 class Role:
     name: str
@@ -19,8 +20,13 @@ class Mode:
 class Policy:
     __members__: ClassVar[dict[str, Policy]]
 
-class SpeechAttention:
-    __members__: ClassVar[dict[str, SpeechAttention]]
+class OptionInfo:
+    name: str
+    kind: str
+    least: float
+    most: float
+    defaults: list[float]
+    choices: list[str]
 
 class TextPart:
     def __init__(self, text: bytes, special: bool, /) -> None: ...
@@ -56,8 +62,15 @@ class VoicePrompt:
 class Voice:
     def __init__(self, prompt: VoicePrompt | None, clip: AudioPart | None, /) -> None: ...
 
-# These four are filled by name, through options.fill.
-class Sampling: ...
+class Sampling:
+    def set(self, name: str, value: float | str, /) -> None: ...
+
+class Sight:
+    def __init__(
+        self, side: int, patch: int, max_slices: int, rows_per_view: int, image_ids: bool
+    ) -> None: ...
+
+# These three are filled by name, through options.fill.
 class Window: ...
 class SessionOptions: ...
 class ReplyOptions: ...
@@ -97,11 +110,13 @@ class Model:
     device: str
     notice: str
     chat_context: int
-    weight_bytes: int  # in the decoder's lane, which on a CPU is the only one
+    weight_bytes: int  # on the decoder's stream, which on a CPU is the only one
     has_speech: bool
     has_audio: bool
     has_prompt_cache: bool
     tokenizer: Tokenizer
+    totals: list[Total]  # for each of STAGES
+    waiting_steps: int
     def __init__(
         self,
         device: Device,
@@ -121,10 +136,28 @@ class Model:
 
 class Snapshot: ...
 
+class PromptMedia:
+    first: int
+    tokens: int
+    is_picture: bool
+    samples: NDArray[np.float32]
+    padded_frames: int
+    def views(self) -> list[NDArray[np.uint8]]: ...
+    def provide(self, embeddings: NDArray[np.float32], /) -> None: ...
+
+class Prompt:
+    keys: NDArray[np.int64]
+    media: list[PromptMedia]  # those that have no embeddings yet
+
+class Prefix:
+    tokens: int
+    bytes: int
+    def shared_length(self, keys: NDArray[np.int64], /) -> int: ...
+
 class Session:
     logits: NDArray[np.float32]
-    rows: NDArray[np.int64]
-    fed_rows: int
+    context_length: int
+    usage: list[int]
     tokens: list[int]
     stats: Stats
     mode: Mode
@@ -137,7 +170,8 @@ class Session:
     def next(self, reply: int, /) -> Event | None: ...
     @staticmethod
     def resume(model: Model, path: bytes, /) -> Session: ...
-    def restart(self, options: SessionOptions, /) -> None: ...
+    def preview(self, options: ReplyOptions, /) -> Prompt: ...
+    def take_prefix(self) -> Prefix | None: ...
     def abandon(self, reply: int, /) -> None: ...
     def catch_up(self) -> None: ...
     def save(self, path: bytes, /) -> None: ...
@@ -155,21 +189,21 @@ class Total:
     passes: int
     steps: int
 
-class Scheduler:
-    totals: list[Total]
-    waiting_steps: int
+class Client:
     def __init__(self, model: Model, /) -> None: ...
-
-class Caller:
-    def __init__(self, scheduler: Scheduler, /) -> None: ...
     def set_deadline(self, seconds: float | None, /) -> None: ...
-    def leave(self) -> None: ...
+    def cancel(self) -> None: ...
     def encode_view(self, view: ImagePart, /) -> NDArray[np.float32]: ...
     def encode_piece(
         self, samples: NDArray[np.float32], padded_frames: int, /
     ) -> NDArray[np.float32]: ...
 
-def session_bytes(model: Model, context: int, is_call: bool, speaks: bool, /) -> int: ...
+class DecoderPasses:
+    def __init__(self, model: Model, capacity: int, /) -> None: ...
+    def feed(self, count: int, /) -> None: ...
+    def clear(self) -> None: ...
+
+def session_bytes(model: Model, tokens: int, is_call: bool, speaks: bool, /) -> int: ...
 def free_bytes(model: Model, /) -> int: ...
 def row_width(model: Model, /) -> int: ...
 def describe_sight(model: Model, /) -> dict[str, int] | None: ...

@@ -28,6 +28,7 @@ from omni_cpp import (
 )
 from omni_cpp.examples import resolve
 from omni_cpp.models import OFFICIAL
+from omni_cpp.options import sampling_options
 
 MAX_PROMPT_CHARACTERS = 1 << 24
 
@@ -35,11 +36,11 @@ _MODEL_FILES = (
     "*.gguf", "*/*.gguf", "*.safetensors*", "adapter_model.bin", "*config.json", "tokenizer.json",
     "vocab.json", "merges.txt", "*.jinja", "assets/*.wav", "assets/token2wav/*",
 )  # fmt: skip
-_FLAG_FORMS: dict[str, dict[str, Any]] = {
-    "float": {"type": float, "metavar": "X"},
-    "int": {"type": int, "metavar": "N"},
-    "str": {"metavar": "NAME"},
-    "bool": {"action": BooleanOptionalAction},
+_FLAG_FORMS: dict[type, dict[str, Any]] = {
+    float: {"type": float, "metavar": "X"},
+    int: {"type": int, "metavar": "N"},
+    str: {"metavar": "NAME"},
+    bool: {"action": BooleanOptionalAction},
 }
 
 
@@ -91,12 +92,10 @@ def add_session_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--max-slices", type=int, metavar="N", help="cut a picture into at most N")
     group = parser.add_argument_group("sampling", "The defaults are in brackets.")
     group.add_argument("--seed", type=int, help="makes the run repeatable")
-    for field in fields(Sampling):
-        group.add_argument(
-            f"--{field.name.replace('_', '-')}",
-            help=field.metadata["help"],
-            **_FLAG_FORMS[str(field.type).split()[0]],
-        )
+    for option in sampling_options():
+        choices = f": {', '.join(option.choices)}" if option.choices else ""
+        flag = f"--{option.name.replace('_', '-')}"
+        group.add_argument(flag, help=option.help + choices, **_FLAG_FORMS[option.kind])
 
 
 def load_options(options: Namespace) -> dict[str, Any]:

@@ -1,0 +1,6 @@
+if(OMNI_TESTS)
+  add_executable(test_executor tests/native/test_executor.cpp)
+  target_link_libraries(test_executor PRIVATE omni_executor)
+  add_test(NAME executor COMMAND test_executor)
+  set_tests_properties(executor PROPERTIES TIMEOUT 120)
+endif()

@@ -1,6 +1,0 @@
-if(OMNI_TESTS)
-  add_executable(test_scheduler tests/native/test_scheduler.cpp)
-  target_link_libraries(test_scheduler PRIVATE omni_session)
-  add_test(NAME scheduler COMMAND test_scheduler)
-  set_tests_properties(scheduler PROPERTIES TIMEOUT 120)
-endif()

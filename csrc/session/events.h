@@ -1,0 +1,37 @@
+// What comes out of a session.
+#pragma once
+
+#include "loader/device.h"
+#include "prompt/input_token.h"
+#include "sampling/stop_conditions.h"
+
+namespace omni {
+
+struct Event {
+  enum Kind { kText, kReasoning, kSpeech, kListen, kTurnEnd, kForgot };
+  Kind kind;
+  std::string text;
+  Tokens tokens;               // of text, or of speech
+  std::vector<float> samples;  // 24 kHz
+  EndReason reason = EndReason::kEnd;
+  int forgotten = 0;  // tokens that left the context
+};
+
+// Of the latest reply or unit and its input, in seconds of computing.
+struct Stats {
+  std::array<double, kStageNames.size()> stages = {};
+  double total = 0;
+  std::optional<double> first_text, first_audio;
+  double speech_seconds = 0;  // of sound made
+};
+
+// Of the same, in tokens.
+struct Usage {
+  TokenCounts input;   // in chat the whole prompt, and otherwise what has come since the last reply
+  int64_t cached = 0;  // of the input, that the decoder did not have to read again
+  int64_t output = 0;  // that the decoder chose, with the one that ended the reply
+  int64_t reasoning = 0;  // among those
+  int64_t speech = 0;     // that the TTS decoder chose
+};
+
+}  // namespace omni

@@ -1,0 +1,145 @@
+#include "session/sequence.h"
+
+#include <algorithm>
+
+#include "executor/decode.h"
+#include "executor/encode.h"
+#include "loader/memory_plan.h"
+
+namespace omni {
+namespace {
+
+size_t shared_length(std::span<const int64_t> keys, std::span<const InputToken> tokens) {
+  return std::ranges::mismatch(keys, tokens, {}, {}, &InputToken::key).in1 - keys.begin();
+}
+
+}  // namespace
+
+KvBuffer::KvBuffer(const Model& model, int capacity)
+    : arena(model.backend(), 0), cache(arena, model.decoder().stack.cache_layout(), capacity) {
+  arena.expect_sparse_use();
+}
+
+void Sequence::require_memory(int tokens, std::string_view cure) const {
+  const int more = tokens - cache().capacity;
+  if (more <= 0) return;
+  runtime_.require_memory(Stage::kDecode, kv_cache_bytes(runtime_.model(), more),
+                          join_text("a KV cache of ", tokens, " tokens"), cure);
+}
+
+void Sequence::reserve(int tokens) {
+  if (tokens > cache().capacity) {
+    require_memory(tokens, "ask for a smaller context");
+    auto larger = std::make_shared<KvBuffer>(runtime_.model(), tokens);
+    if (!source_ && !keys_.empty()) source_ = buffer_;
+    buffer_ = std::move(larger);
+  }
+  capacity_ = tokens;
+}
+
+std::vector<int64_t> Sequence::keys() const {
+  std::vector<int64_t> all = keys_;
+  for (const InputToken& token : queue_) all.push_back(token.key);
+  return all;
+}
+
+void Sequence::assign(std::span<const InputToken> tokens, int reusable, const Prefix* prefix) {
+  truncate(shared_length(keys_, tokens.first(reusable)));
+  const size_t offered = prefix ? shared_length(prefix->keys, tokens.first(reusable)) : 0;
+  if (offered > keys_.size()) {
+    keys_.assign(prefix->keys.begin(), prefix->keys.begin() + offered);
+    source_ = prefix->buffer;
+  }
+  push(tokens.subspan(keys_.size()));
+}
+
+void Sequence::truncate(int length) {
+  keys_.resize(std::min<size_t>(keys_.size(), length));
+  queue_.resize(std::min(queue_.size(), length - keys_.size()));
+  if (keys_.empty()) source_.reset();
+}
+
+Prefix Sequence::release(std::shared_ptr<Runtime> runtime) {
+  queue_.clear();
+  capacity_ = 0;
+  return {std::move(runtime), std::move(buffer_), std::exchange(keys_, {})};
+}
+
+void Sequence::fields(Archive& archive) {
+  const size_t width = runtime_.model().decoder().stack.width();
+  std::vector<int64_t> fed = keys_, waiting;
+  std::vector<float> embeddings;  // of the waiting tokens that are media
+  for (const InputToken& token : queue_) {
+    waiting.push_back(token.key);
+    if (token.media && !archive.is_loading())
+      std::ranges::copy(token.embedding(width), std::back_inserter(embeddings));
+  }
+  archive(fed, waiting, embeddings, logits);
+  if (archive.is_loading()) {
+    // Only a chat has no cache yet. A larger count than a context holds is refused just below.
+    if (!buffer_ && fed.size() <= kMaxContext) reserve(fed.size());
+    keys_ = std::move(fed);
+    queue_.clear();
+    const auto media = std::make_shared<Media>(Media{{}, std::move(embeddings)});
+    int index = 0;
+    for (const int64_t key : waiting)
+      queue_.push_back(key >= 0 ? InputToken{key} : InputToken{key, media, index++});
+  }
+  archive.cache(Stage::kPrefill, cache(), keys_.size());
+}
+
+Task Sequence::copy_in() {
+  if (!source_) co_return;
+  CopyCache copy(cache(), source_->cache, keys_.size());
+  co_await copy;
+  source_.reset();
+}
+
+Task Sequence::encode(bool interruptible) {
+  for (const InputToken& token : queue_) {
+    if (!token.media || token.media->embeddings) continue;
+    Encode work(*token.media);
+    work.interruptible = interruptible;
+    co_await work;
+  }
+}
+
+Task Sequence::flush(Wanted wanted) {
+  co_await copy_in();
+  co_await encode(wanted.interruptible);
+  hidden.clear();
+  while (std::ssize(queue_) > wanted.leave) {
+    Decode pass(cache(), keys_.size(), std::span(queue_).first(queue_.size() - wanted.leave));
+    pass.interruptible = wanted.interruptible;
+    pass.hidden_tokens = std::min(wanted.hidden_tokens, pass.size());
+    pass.hidden = &hidden;
+    pass.logits = wanted.logits ? &logits : nullptr;
+    pass.shorten(kMaxPassTokens);  // and the scheduler may shorten it again
+    co_await pass;
+    for (const InputToken& token : pass.tokens) keys_.push_back(token.key);
+    queue_.erase(queue_.begin(), queue_.begin() + pass.size());
+  }
+}
+
+Task Sequence::replace(int start, int count, std::span<const InputToken> tokens, int leave) {
+  // Waiting tokens attend to those that are about to go.
+  co_await flush({.leave = leave, .interruptible = false});
+  const int end = start + count;
+  ShiftCache shift(Stage::kPrefill, cache(), end, start + tokens.size(), keys_.size() - end,
+                   runtime_.model().decoder().stack.rope());
+  co_await shift;
+  keys_.erase(keys_.begin() + start, keys_.begin() + end);
+  keys_.insert(keys_.begin() + start, tokens.size(), 0);
+  std::ranges::transform(tokens, keys_.begin() + start, &InputToken::key);
+
+  while (!tokens.empty()) {
+    Decode pass(cache(), start, tokens);
+    pass.interruptible = false;
+    pass.shorten(kMaxPassTokens);
+    co_await pass;
+    start += pass.size();
+    tokens = tokens.subspan(pass.size());
+  }
+}
+
+}  // namespace omni

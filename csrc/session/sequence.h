@@ -1,0 +1,84 @@
+// A conversation as the decoder has it: the KV cache, and the tokens that wait to enter it. Tokens
+// wait until a draw, a hand-over or a cut needs them, so that one pass over the weights serves as
+// many as it can.
+#pragma once
+
+#include "executor/task.h"
+#include "session/archive.h"
+
+namespace omni {
+
+// A KV cache of the decoder, with its memory.
+struct KvBuffer {
+  KvBuffer(const Model& model, int capacity);
+
+  Arena arena;
+  nn::KvCache cache;
+};
+
+// The KV cache of a finished chat. It never changes, so any number of later chats can copy the
+// start that they share with it, at the same time.
+struct Prefix {
+  std::shared_ptr<Runtime> runtime;
+  std::shared_ptr<const KvBuffer> buffer;
+  std::vector<int64_t> keys;  // InputToken::key of each token
+};
+
+class Sequence {
+ public:
+  struct Wanted {
+    bool logits = false;    // of the last token fed
+    int hidden_tokens = 0;  // the hidden states of so many of the last tokens fed
+    int leave = 0;          // tokens at the end of the queue that go on waiting
+    bool interruptible = true;
+  };
+
+  explicit Sequence(Runtime& runtime) : runtime_(runtime) {}
+
+  // Makes room for `tokens`, and keeps what it holds. The cache never shrinks.
+  void reserve(int tokens);
+  // Throws if there is not the memory to do that, but takes none.
+  void require_memory(int tokens, std::string_view cure) const;
+  int capacity() const { return capacity_; }
+  nn::KvCache cache() const { return buffer_ ? buffer_->cache : nn::KvCache(); }
+
+  int length() const { return keys_.size() + queue_.size(); }
+  int fed_tokens() const { return keys_.size(); }
+  // InputToken::key of every token, the waiting ones too.
+  std::vector<int64_t> keys() const;
+
+  void push(Token token) { queue_.push_back({token}); }
+  void push(std::span<const InputToken> tokens) {
+    queue_.insert(queue_.end(), tokens.begin(), tokens.end());
+  }
+  // Makes `tokens` the whole sequence. Of its first `reusable`, the longest start that this cache
+  // or `prefix` holds is not fed again.
+  void assign(std::span<const InputToken> tokens, int reusable, const Prefix* prefix = nullptr);
+  void truncate(int length);
+  // Gives the cache away, and is left empty. No copy into it may still be owed.
+  Prefix release(std::shared_ptr<Runtime> runtime);
+
+  // Runs the towers that waiting tokens need.
+  Task encode(bool interruptible = true);
+  Task flush(Wanted wanted);
+  // Puts `tokens` in place of [start, start + count). Later tokens move, and are not recomputed.
+  // All but the last `leave` tokens are fed first.
+  Task replace(int start, int count, std::span<const InputToken> tokens = {}, int leave = 0);
+
+  // Waiting tokens must have been encoded, and no copy may be owed.
+  void fields(Archive& archive);
+  // Makes the copy that `reserve` or `assign` has left owing. Every flush begins with this.
+  Task copy_in();
+
+  std::vector<float> logits, hidden;
+
+ private:
+  Runtime& runtime_;
+  std::shared_ptr<const KvBuffer> buffer_;
+  std::shared_ptr<const KvBuffer> source_;  // if set, the fed tokens are still in this one
+  int capacity_ = 0;
+  std::vector<int64_t> keys_;  // of the fed tokens
+  std::vector<InputToken> queue_;
+};
+
+}  // namespace omni
