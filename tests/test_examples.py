@@ -18,7 +18,13 @@ from omni_cpp.media import write_audio
 
 ROOT = Path(__file__).parent.parent
 WORDS = "Hello! Can you tell me, what is the capital of France?"
-PROGRAMS = {"ask.py": [], "describe.py": [kit.MEDIA / "small.png"], "duplex.py": [], "talk.py": []}
+PROGRAMS = {
+    "ask.py": [],
+    "caption.py": [kit.MEDIA / "small.png", "missing.png", kit.MEDIA / "tall.png"],
+    "describe.py": [kit.MEDIA / "small.png"],
+    "duplex.py": [],
+    "talk.py": [],
+}
 
 
 @pytest.fixture
@@ -49,6 +55,11 @@ def test_programs_that_answer_aloud(run, name):
 def test_describe(run):
     output = run("describe.py")
     assert output.strip() and output.count("\n") >= 2
+
+
+def test_caption(run):
+    lines = [json.loads(line) for line in run("caption.py").splitlines()]
+    assert [list(line)[1] for line in lines] == ["caption", "error", "caption"]
 
 
 def test_talk(run, monkeypatch):

@@ -7,6 +7,7 @@ that is obeyed changes the answer, and one that is harmless does not. All the re
 
 import copy
 import dataclasses
+import itertools
 import json
 import re
 import typing
@@ -20,6 +21,12 @@ from openai.types.chat import completion_create_params
 from openbmb_realtime.protocol import build_input_append, build_session_init
 from openbmb_realtime.types import RealtimeConnectOptions
 from serving import encode, jpeg, part, speech, user
+
+from omni_cpp.options import sampling_options
+from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.protocols.openai.messages import Completion, Transcription
+from omni_cpp.serve.protocols.openbmb.messages import ChatAppend, Payload
+from omni_cpp.serve.protocols.schema import read_strictly
 
 ANY = {"any": "thing"}
 VOICE = encode((kit.MEDIA / "voice.wav").read_bytes())
@@ -313,6 +320,33 @@ def test_a_value_that_cannot_be_obeyed_is_refused_by_name(server, route, fields)
     body = {"file": "question.wav"} if is_form else {"messages": [user("Hello")]}
     refusal = over_http(server, route, is_form)(changed(body, fields))
     assert refusal.startswith(f"{list(fields)[-1]}: ")
+
+
+def test_each_option_of_sampling_is_a_field_of_every_protocol():
+    def openai(shape, **needed):
+        return lambda fields: read_strictly(shape, needed | fields).drawing()["sampling"]
+
+    def realtime(config, generation):
+        payload = read_strictly(Payload, {"config": config})
+        asked = {"input": {"messages": [user("Hi")], "generation": generation}}
+        return read_strictly(ChatAppend, asked).to_request(payload).options["sampling"]
+
+    readers = {
+        "chat": openai(Completion, messages=[user("Hi")]),
+        "transcription": openai(Transcription),
+        "config": lambda fields: realtime(fields, {}),
+        "generation": lambda fields: realtime({}, fields),
+    }
+    refused = set()
+    for (protocol, reader), option in itertools.product(readers.items(), sampling_options()):
+        value = option.choices[-1] if option.choices else option.kind(max(option.least, 0.5))
+        try:
+            assert getattr(reader({option.name: value}), option.name) == value
+        except Refusal:
+            refused.add((protocol, option.name))
+    assert refused == {(protocol, "flow_steps") for protocol in readers} | {
+        (protocol, "length_penalty") for protocol in ("chat", "transcription")
+    }
 
 
 def test_an_answer_can_be_sent_back_as_it_came(server):

@@ -13,10 +13,9 @@ import pytest
 from serving import LISTENING, Server, complete, encode, speech, user
 
 import omni_cpp as omni
+from omni_cpp.engine.transcription import TRANSCRIBE, _joined
 from omni_cpp.media.pauses import split_at_pauses
 from omni_cpp.media.pcm import RATE
-from omni_cpp.serve.protocols.openai.messages import TRANSCRIBE
-from omni_cpp.serve.protocols.openai.transcription import _joined
 
 CONTEXT = 256
 ENDLESS_SAMPLES = 2047 * 960  # of a passage whose speech reaches its limit

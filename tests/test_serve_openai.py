@@ -11,9 +11,8 @@ from probing import golden_voice, second
 from serving import complete, part, user
 
 import omni_cpp as omni
+from omni_cpp.engine.transcription import TRANSCRIBE
 from omni_cpp.serve.protocols.openai import sound_formats
-from omni_cpp.serve.protocols.openai.messages import TRANSCRIBE
-from omni_cpp.serve.replies import StopFilter
 
 ALONE = {"seed": 1, "max_tokens": 8, "sampling": omni.Sampling(min_tokens=8)}
 HELLO = user("Hello")
@@ -104,12 +103,6 @@ def test_stop(client):
     stop = text[len(text) // 2 :][:3]
     choice = complete(client, HELLO, stop=["never said", stop]).choices[0]
     assert (choice.message.content, choice.finish_reason) == (text[: text.index(stop)], "stop")
-
-
-def test_a_stop_string_is_found_across_pieces():
-    stops = StopFilter(["abc", ""])
-    assert [stops.push(piece) for piece in ("xa", "b", "da", "b", "cd")] == ["x", "", "abd", "", ""]
-    assert stops.has_stopped
 
 
 def test_reasoning(client, tiny):

@@ -1,13 +1,16 @@
 """Who may use a server, what happens when it is full, and how it starts and stops."""
 
+import ast
 import base64
 import contextlib
+import re
 import shutil
 import signal
 import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -195,6 +198,20 @@ def test_tls_and_the_limits_on_a_calls_time(tiny_folder, tmp_path):
             assert chat.ending()[0]["reason"] == "server_shutdown"
         eventually(lambda: server.process.poll() == 0)
         assert "Traceback" not in server.log
+
+
+def test_the_server_uses_only_public_names():
+    faults = []
+    for file in Path(omni.__file__).with_name("serve").rglob("*.py"):
+        tree = ast.parse(file.read_text("utf-8"))
+        for node in ast.walk(tree):
+            names = []
+            if isinstance(node, ast.ImportFrom):
+                names = [*node.module.split("."), *(each.name for each in node.names)]
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+                names = [node.attr]
+            faults += [(file.name, name) for name in names if re.match("_[^_]", name)]
+    assert faults == []
 
 
 def test_a_clusters_file_as_people_save_it(tmp_path):

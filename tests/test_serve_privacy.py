@@ -77,7 +77,7 @@ def test_an_equal_request_of_another_client_is_computed_anew(server, ask, reques
     assert work(guesser) == (0, 1)
 
 
-def test_a_session_is_emptied_when_its_memory_goes_to_another_client(ask):
+def test_a_full_prefix_cache_gives_nothing_to_another_client(ask):
     counts = [ask(user("My code is 1."), cache_salt=f"client {index}")[1] for index in range(12)]
     assert counts == [0] * 12  # of which the cache has room for 8
 

@@ -91,10 +91,10 @@ class Ticket:
 class Admission:
     """Safe from any thread and any event loop.
 
-    `make_room` is told how many bytes the slots leave, whenever that has become less.
+    `make_room` is called before a new slot is used, to free the memory that it was promised.
     """
 
-    def __init__(self, limits: Limits, memory: int, make_room: Callable[[int], None]) -> None:
+    def __init__(self, limits: Limits, memory: int, make_room: Callable[[], None]) -> None:
         self.costs = CallCosts()
         self.state: Literal["open", "draining", "closed"] = "open"
         # Each in the order of arrival. A reply whose media is not ready is only among the tickets.
@@ -138,6 +138,13 @@ class Admission:
                 for nearer in self._front(ticket.kind)[-1:]:
                     nearer._wake()
 
+    def require(self, ticket: Ticket, memory: int) -> None:
+        """Sets the bytes of a ticket's slot. A reply whose slot cannot grow so far loses it."""
+        with self._lock:
+            if ticket.kind == "reply" and memory - ticket._memory > max(0, self.spare_memory):
+                self.release(ticket)
+            ticket._memory = memory
+
     async def wait_for_front(self, ticket: Ticket) -> None:
         """Until the ticket is so near a slot that its media is worth the memory."""
         while ticket not in self._front(ticket.kind):
@@ -164,7 +171,7 @@ class Admission:
             self.release(ticket)
             raise
         ticket.waited = time.monotonic() - start
-        self._make_room(self.spare_memory)
+        self._make_room()
 
     def release(self, ticket: Ticket) -> None:
         """Gives up the ticket's slot, or its place in the queue. It may wait for another."""

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from omni_cpp._native import media
+from omni_cpp._native import media, runtime
 from omni_cpp.encoded import EncodedImage
 from omni_cpp.engine.caches import LruCache
 from omni_cpp.engine.limits import Limits
@@ -122,6 +122,13 @@ class EncoderPool:
         at_once = max(1, sum(remote.encoder.concurrency for remote in self._remotes))
         await all_of(*(work_through() for _ in missing[:at_once]))
         return [found[job.key] for job in jobs]
+
+    def count_covered(self, covered: Sequence[runtime.PromptMedia]) -> None:
+        """Media that lies within a cached prefix counts as found in the cache."""
+        for each in covered:
+            self.encodings["cache"] += (
+                each.tokens // self._sight.rows_per_view if self._sight and each.is_picture else 1
+            )
 
     async def encode_frame(self, image: Image, plan: media.SlicePlan) -> EncodedImage:
         """For a live session, whose frames are never cached."""

@@ -5,41 +5,51 @@ from __future__ import annotations
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from omni_cpp._native import runtime
 from omni_cpp.engine.admission import KINDS, Admission, Kind, Ticket
+from omni_cpp.engine.batch import in_order
 from omni_cpp.engine.encoders import EncoderPool, RemoteEncoder
 from omni_cpp.engine.limits import Limits, check_number
+from omni_cpp.engine.prefixes import PrefixCache
+from omni_cpp.engine.reply import LazyInput, ReplyStream
+from omni_cpp.engine.scopes import FollowUps
 from omni_cpp.engine.session import AsyncSession
 from omni_cpp.engine.towers import Towers
+from omni_cpp.engine.transcription import Segment, instruction_for, transcribe
 from omni_cpp.engine.voices import VoiceCache
-from omni_cpp.errors import Error
+from omni_cpp.errors import EngineClosed, Error
+from omni_cpp.events import Reply, Text
 from omni_cpp.media import Audio, Image
 from omni_cpp.media.pcm import RATE
 from omni_cpp.model import Model
-from omni_cpp.options import choose
-from omni_cpp.parts import Part
+from omni_cpp.options import Sampling, choose
+from omni_cpp.parts import Input, Part
 from omni_cpp.voice import Voice
 
 MEMORY_SHARE = 0.85  # of what is free after loading; the rest is for scratch and for media
+
+Item = LazyInput | Mapping[str, Any]
 
 _log = logging.getLogger("omni_cpp")
 
 
 @dataclass(frozen=True)
 class EngineStatus:
-    """What an engine is doing, and its totals since it was made. docs/engine.md has the fields."""
+    """What an engine is doing, and its model's totals. docs/engine.md has the fields."""
 
     state: str
     tickets: int
     running: dict[Kind, int]
     waiting: dict[Kind, int]
     load: float
+    prefixes: int
+    prefix_bytes: int
     encodings: dict[str, int]
     encoder_failures: int
     seconds: dict[str, float]
@@ -63,14 +73,106 @@ class Engine:
             choose("a limit", name, {limit.name: limit for limit in fields(Limits)})
         self.model, self.limits = model, Limits(**limits)
         native, memory_gb = model._native, self.limits.memory_gb
-        self._scheduler = runtime.Scheduler(native)
-        self.towers = Towers(model, self._scheduler)
+        self.towers = Towers(model)
         memory = memory_gb * 1e9 if memory_gb else MEMORY_SHARE * runtime.free_bytes(native)
-        self._admission = Admission(self.limits, int(memory), lambda _: None)
+        self._admission = Admission(self.limits, int(memory), self._trim_prefixes)
         width = runtime.row_width(native) if encoders else 0
         self._encoders = EncoderPool(self.towers, encoders, width, self.limits)
         self._voices = VoiceCache(model)
+        self._prefixes = PrefixCache(self.limits.max_prefixes)
+        self._follow_ups = FollowUps()
         self._measuring = threading.Lock()
+
+    async def chat(self, input: LazyInput, **options: Any) -> Reply:
+        """As `Model.chat`, with the further options of `stream`. Cancelling it stops the work."""
+        async with self.stream(input, **options) as stream:
+            return await stream.finish()
+
+    def stream(
+        self,
+        input: LazyInput,
+        *,
+        cache_key: str | None = None,
+        ticket: Ticket | None = None,
+        **options: Any,
+    ) -> ReplyStream:
+        """A reply as it is made, for `async with` and `async for`. `options` are `Model.chat`'s.
+
+        Requests with one `cache_key` share prefixes, encoded media and cloned voices. `input` may
+        be a function that makes it, which is called in a thread when the request's turn is near.
+        """
+        return ReplyStream(self, _bind(Model.chat, input, **options), cache_key, ticket)
+
+    @overload
+    def map(
+        self, inputs: Iterable[Item], *, return_exceptions: Literal[False] = ..., **options: Any
+    ) -> Generator[Reply, None, None]: ...
+    @overload
+    def map(
+        self, inputs: Iterable[Item], *, return_exceptions: bool, **options: Any
+    ) -> Generator[Reply | Exception, None, None]: ...
+    def map(
+        self, inputs: Iterable[Item], *, return_exceptions: bool = False, **options: Any
+    ) -> Generator[Reply | Exception, None, None]:
+        """Yields the reply to each of `inputs` in order, making many at once. No loop is needed.
+
+        An item is an input of `chat`, or a dict of its arguments, with an "input". An item's error
+        is raised in its turn, or with `return_exceptions` yielded. Closing this stops the work.
+        """
+        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+            raise Error(f"inputs cannot be a {type(inputs).__name__}; give a list of prompts")
+        self.stream("", **options)  # a misspelt option is refused now, and not for each item
+
+        async def answer(item: Item) -> Reply | Exception:
+            asked = item if isinstance(item, Mapping) and "input" in item else {"input": item}
+            try:
+                with self._admission.enter("reply", bounded=False) as ticket:
+                    return await self.chat(**{**options, **asked, "ticket": ticket})
+            except Exception as error:
+                if return_exceptions and not isinstance(error, EngineClosed):
+                    return error
+                raise
+
+        return in_order((answer(item) for item in inputs), self.limits.max_replies)
+
+    def read_aloud(
+        self,
+        text: str,
+        *,
+        cache_key: str | None = None,
+        ticket: Ticket | None = None,
+        **options: Any,
+    ) -> ReplyStream:
+        """As `stream`, but the reply is `text`, of any length, and it is spoken."""
+        if not (isinstance(text, str) and text.strip()):
+            raise Error("there is nothing to say; give some text")
+        bound = _bind(Model.chat, (), **options) | {"speak": True, "read_aloud": text}
+        return ReplyStream(self, bound, cache_key, ticket, is_cached=False)
+
+    def transcribe(
+        self,
+        audio: Audio | Callable[[], Audio],
+        *,
+        languages: Sequence[str] = (),
+        keywords: Sequence[str] = (),
+        prompt: str = "",
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        seed: int | None = None,
+    ) -> AsyncGenerator[Text | Segment, None]:
+        """For each piece of a recording, yields its `Text` as it is written, then its `Segment`.
+
+        `max_tokens` limits the whole transcript. Sampling is greedy unless it has a temperature.
+        """
+        sampling = sampling or Sampling()
+        sampling = replace(sampling, temperature=sampling.temperature or 0)
+
+        def ask(parts: Input, ticket: Ticket, tokens_left: int | None) -> ReplyStream:
+            bound = _bind(Model.chat, parts, max_tokens=tokens_left, sampling=sampling, seed=seed)
+            return ReplyStream(self, bound, None, ticket, is_cached=False)
+
+        instruction = instruction_for(languages, keywords, prompt)
+        return transcribe(self, audio, instruction, max_tokens, ask)
 
     def session(
         self,
@@ -135,14 +237,16 @@ class Engine:
 
     @property
     def status(self) -> EngineStatus:
-        admission = self._admission
-        totals = dict(zip(runtime.STAGES, self._scheduler.totals, strict=True))
+        admission, sizes = self._admission, self._prefixes.sizes
+        totals = dict(zip(runtime.STAGES, self.model._native.totals, strict=True))
         return EngineStatus(
             state=admission.state,
             tickets=sum(len(admission.tickets[kind]) for kind in KINDS),
             running={kind: len(admission.running[kind]) for kind in KINDS},
             waiting={kind: len(admission.waiting[kind]) for kind in KINDS},
             load=admission.load,
+            prefixes=len(sizes),
+            prefix_bytes=sum(sizes),
             encodings=dict(self._encoders.encodings),
             encoder_failures=self._encoders.failures,
             seconds={stage: total.seconds for stage, total in totals.items()},
@@ -157,6 +261,7 @@ class Engine:
     def close(self) -> None:
         """Also ends running work with `EngineClosed`, and empties the caches. The model stays."""
         self._admission.stop("closed")
+        self._trim_prefixes()
         self._encoders.cache.clear()
         self._voices.clones.clear()
 
@@ -165,6 +270,10 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _trim_prefixes(self) -> None:
+        admission = self._admission
+        self._prefixes.trim(0 if admission.state == "closed" else admission.spare_memory)
 
     def _context(self, asked: int | None, is_call: bool) -> int:
         """The engine's limit is the default, and a request may ask for more or less."""

@@ -15,7 +15,7 @@ from omni_cpp.engine.scopes import scope_of
 from omni_cpp.engine.tasks import all_of, in_thread
 from omni_cpp.engine.voices import VoiceRecording
 from omni_cpp.errors import Error
-from omni_cpp.events import Event, Speech, Stats, Utterance
+from omni_cpp.events import Event, Speech, Stats, Usage, Utterance
 from omni_cpp.media import Image
 from omni_cpp.parts import Part
 from omni_cpp.session import Session
@@ -55,7 +55,7 @@ class AsyncSession:
     ) -> None:
         self._engine, self._admission = engine, engine._admission
         self._given_ticket, self._scope, self._options = ticket, scope_of(cache_key), options
-        self._client = runtime.Caller(engine._scheduler)
+        self._client = runtime.Client(engine.model._native)
         self._opened: Session | None = None
         self._held = ExitStack()
         self._in_use = asyncio.Lock()
@@ -125,12 +125,13 @@ class AsyncSession:
 
     async def close(self) -> None:
         """Stops the session's work, and frees its memory and its slot."""
-        self._client.leave()
+        self._client.cancel()
         async with self._in_use:
             self._held.close()
 
     remember = _awaited(Session.remember)
     save = _awaited(Session.save)
+    catch_up = _awaited(Session.catch_up)
     reset = _awaited(Session.reset)
     snapshot = _awaited(Session.snapshot)
     restore = _awaited(Session.restore)
@@ -141,6 +142,7 @@ class AsyncSession:
     context_length: int = _forwarded("context_length")
     transcript: list[Utterance] = _forwarded("transcript")
     stats: Stats = _forwarded("stats")
+    usage: Usage = _forwarded("usage")
 
     @property
     def views(self) -> int:
@@ -162,12 +164,12 @@ class AsyncSession:
         self._ticket = ticket = self._given_ticket or self._held.enter_context(
             self._admission.enter("call" if is_call else "reply")
         )
-        self._held.callback(self._admission.release, ticket)
         # `generate(speak=True)` may speak in any session. A prepared voice is smaller than what a
         # session needs for speaking.
-        ticket._memory = engine._bytes(options["context"], mode != "chat", True)
-        ticket._memory += engine._bytes(0, False, speaks and isinstance(voice, VoiceRecording))
-        ticket._cancel_work = self._client.leave
+        memory = engine._bytes(options["context"], mode != "chat", True)
+        memory += engine._bytes(0, False, speaks and isinstance(voice, VoiceRecording))
+        self._admission.require(ticket, memory)
+        ticket._cancel_work = self._client.cancel
         self._recent_views.append(ticket._views)
         if is_call:
             await in_thread(engine.measure_calls)
@@ -175,17 +177,17 @@ class AsyncSession:
 
         def open_session() -> None:
             found = engine._voices.find(voice, speaks, self._scope)
-            session = engine.model._open(mode, found, seed, caller=self._client, **options)
+            session = engine.model._open(mode, found, seed, client=self._client, **options)
             self._opened = self._held.enter_context(session)
             if is_call:  # now, with no deadline, so that a long system prompt delays no other call
-                session._native.catch_up()
+                session.catch_up()
 
         await self._run(open_session)
 
     async def _run(self, work: Callable[[], T], stop: Callable[[], None] | None = None) -> T:
         async with self._in_use:
             try:
-                return await in_thread(work, stop or self._client.leave)
+                return await in_thread(work, stop or self._client.cancel)
             except asyncio.CancelledError:
                 if stop is None:
                     self._held.close()

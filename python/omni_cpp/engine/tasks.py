@@ -1,20 +1,19 @@
-"""Between the event loop, which talks to clients, and the threads that wait for the model."""
+"""Between an event loop and the threads that wait for the model."""
 
 from __future__ import annotations
 
 import asyncio
-import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator
+import os
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-EVENTS_AHEAD = 32  # of the reader; then the reply waits
-
 # Admission bounds how many are in use.
 _threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="omni-cpp")
+# Decoding files takes memory, and cores that the executor does not own.
+_decoders = ThreadPoolExecutor(max(2, (os.cpu_count() or 0) // 8), "omni-cpp-media")
 
 
 async def _outlast(futures: Collection[asyncio.Future[Any]]) -> None:
@@ -68,45 +67,26 @@ async def within(seconds: float, job: Awaitable[T], late: Exception) -> T:
     return await first_of(job, expire())
 
 
-async def in_thread(function: Callable[[], T], stop: Callable[[], object] | None = None) -> T:
-    """If cancelled, this calls `stop` and waits for the thread to let go of what it uses."""
-    future = asyncio.get_running_loop().run_in_executor(_threads, function)
+async def to_the_end(function: Callable[[], object]) -> None:
+    """Cleans up in a thread, which no cancellation stops."""
+    future = asyncio.wrap_future(_threads.submit(function))
+    await _outlast([future])
+    future.result()
+
+
+async def in_thread(
+    function: Callable[[], T], stop: Callable[[], object] | None = None, *, is_heavy: bool = False
+) -> T:
+    """If cancelled, this calls `stop` and waits for the thread to let go of what it uses.
+
+    Only a few functions that decode or resize media, and so are heavy, run at once.
+    """
+    work = (_decoders if is_heavy else _threads).submit(function)
+    future = asyncio.wrap_future(work)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
-        if stop:
+        if not work.cancel() and stop:
             stop()
         await _outlast([future])
         raise
-
-
-async def from_thread(
-    items: Generator[T, None, None], stop: Callable[[], object]
-) -> AsyncGenerator[T, None]:
-    """Runs a generator in a thread, at most EVENTS_AHEAD items ahead of its reader."""
-    loop = asyncio.get_running_loop()
-    made: asyncio.Queue[tuple[T] | None] = asyncio.Queue()
-    room = threading.Semaphore(EVENTS_AHEAD)
-    is_wanted = True
-
-    def pump() -> None:
-        with closing(items):
-            for item in items:
-                room.acquire()
-                if not is_wanted:
-                    return
-                loop.call_soon_threadsafe(made.put_nowait, (item,))
-
-    future = loop.run_in_executor(_threads, pump)
-    future.add_done_callback(lambda _: made.put_nowait(None))
-    try:
-        while entry := await made.get():
-            room.release()
-            yield entry[0]
-        future.result()
-    finally:
-        if not future.done():
-            is_wanted = False
-            stop()
-            room.release()
-        await _outlast([future])

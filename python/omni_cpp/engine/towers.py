@@ -77,9 +77,8 @@ class TowerDescription:
 class Towers:
     """A model's own, as `Engine.towers`. An encoder worker serves `describe` and `encode`."""
 
-    def __init__(self, model: Model, scheduler: runtime.Scheduler) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
-        self._scheduler = scheduler
         rule: dict[str, Any] | None = runtime.describe_sight(model._native)
         self.sight = Sight(**rule) if rule else None
         self.hears = model._native.has_audio
@@ -102,7 +101,7 @@ class Towers:
         """Refuses a job that is meant for towers of another `identity`."""
         if identity and identity != self.identity:
             raise Error(MISMATCH)
-        client = runtime.Caller(self._scheduler)
+        client = runtime.Client(self._model._native)
 
         def run() -> Embeddings:
             if job.is_view:
@@ -110,7 +109,7 @@ class Towers:
             padded = client.encode_piece(job.values, job.padded_frames)
             return padded[: media.audio_row_count(len(job.values))]
 
-        return await in_thread(run, client.leave)
+        return await in_thread(run, client.cancel)
 
     def _digest(self, part: str) -> str | None:
         path = self._model._location.folder / PART_FILES[part][0]

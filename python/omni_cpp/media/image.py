@@ -84,6 +84,11 @@ def is_picture(file: BinaryIO) -> bool:
     return True
 
 
+def picture_size(file: BinaryIO) -> tuple[int, int]:
+    """Its width and height, from its header alone."""
+    return _open(file).size
+
+
 def _open(file: BinaryIO) -> PIL.Image.Image:
     import PIL.Image
 

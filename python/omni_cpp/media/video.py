@@ -138,6 +138,14 @@ class Video:
             yield pictures, sound
 
 
+def sampled_size(video: Video) -> tuple[int, int, int]:
+    """How many frames a chat decodes of it, and their width and height."""
+    frames = sum(1 + len(shot.stacked) for shot in video._schedule.chat_shots(video.duration))
+    with video._open() as recording:
+        track = recording.picture
+        return (frames, track.width, track.height) if track else (0, 0, 0)
+
+
 def _has_ended(pictures: PictureTrack | None, sound: SoundTrack | None, second: int) -> bool:
     if pictures and pictures.lasts_past(second):
         return False

@@ -6,38 +6,67 @@ import base64
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-from omni_cpp.errors import MediaError
-from omni_cpp.media import Audio, Image, Video, image
+from omni_cpp.errors import ContextFull, MediaError
+from omni_cpp.media import Audio, Image, Video
+from omni_cpp.media.budget import SOUND_TOKENS_PER_SECOND, VIEW_TOKENS
+from omni_cpp.media.image import picture_size
 from omni_cpp.media.limits import check_pixels
 from omni_cpp.media.pcm import NO_SAMPLES, RATE, Samples, full_scale_of
 from omni_cpp.media.recording import Recording
+from omni_cpp.media.shrink import USUAL_MAX_SLICES
 from omni_cpp.media.sound_track import decode_sound
 from omni_cpp.media.source import Source, reporting
+from omni_cpp.media.video import sampled_size
+from omni_cpp.parts import Part
 from omni_cpp.serve.faults import Refusal
-from omni_cpp.serve.request import Media
+from omni_cpp.serve.request import Media, Messages
 
 # docs/serving.md lists these.
 MAX_PICTURE_PIXELS = 1 << 26
 MAX_FRAME_PIXELS = 3840 * 2160  # of a live call
-MAX_VIDEO_PIXELS = 64 * MAX_FRAME_PIXELS  # in all the frames that are taken
+MAX_TOTAL_PIXELS = 64 * MAX_FRAME_PIXELS  # of a request's pictures, or a video's sampled frames
 MAX_SECONDS = 600
+MAX_CHARACTERS_PER_TOKEN = 32  # more text than this cannot fit, and is not even tokenized
 
 
-def decode(media: Media, max_slices: int | None = None) -> list[Image | Audio]:
-    """`max_slices` is the request's, which a video's frames are shrunk for."""
-    if media.kind == "image":
-        return [picture(media)]
-    return _video(media, max_slices or 1) if media.kind == "video" else [Audio(samples(media))]
+def decode(messages: Messages, context: int) -> list[dict[str, Any]]:
+    """As the input of a chat. Decoding stops as soon as the context is sure to be too small."""
+    tokens, pixels = 0.0, 0
+
+    def take(given: str | Media) -> Part:
+        nonlocal tokens, pixels
+        part: Part
+        if isinstance(given, str):
+            part, least = given, len(given) / MAX_CHARACTERS_PER_TOKEN
+        elif given.kind == "image":
+            part, least = picture(given), VIEW_TOKENS
+            pixels += part.pixels.size // 3
+        elif given.kind == "video":
+            part, least = _ClientVideo(given), 0  # which the session decodes, if it fits
+        else:
+            part = Audio(samples(given))
+            least = int(part.duration * SOUND_TOKENS_PER_SECOND)
+        if (tokens := tokens + max(1, least)) > context:
+            raise ContextFull(
+                f"the prompt has more than the {context} tokens that the context holds"
+            )
+        if pixels > MAX_TOTAL_PIXELS:
+            raise MediaError(f"the pictures have over {MAX_TOTAL_PIXELS:,} pixels; scale them down")
+        return part
+
+    return [{"role": role, "content": list(map(take, parts))} for role, parts in messages]
 
 
 def picture(media: Media, max_pixels: int = MAX_PICTURE_PIXELS) -> Image:
-    with _blaming(media), reporting("the picture"):
-        opened = image._open(io.BytesIO(_content(media)))
-        check_pixels(*opened.size, max_pixels)
-        return Image(image._from_pillow(opened), media.max_slices)
+    with _blaming(media):
+        with reporting("the picture"):
+            content = _content(media)
+            check_pixels(*picture_size(io.BytesIO(content)), max_pixels)
+        return Image(content, media.max_slices)
 
 
 def samples(media: Media, max_seconds: int = MAX_SECONDS, rate: int = RATE) -> Samples:
@@ -67,18 +96,19 @@ def _recorded(content: bytes) -> Iterator[Samples]:
         yield from decode_sound(recording)
 
 
-def _video(media: Media, max_slices: int) -> list[Image | Audio]:
-    with _blaming(media):
-        content = _content(media)
-        video = Video(content, stack_frames=media.stack_frames)
-        if video.duration > MAX_SECONDS:
-            raise MediaError(f"the video lasts longer than {MAX_SECONDS} s; cut it into parts")
-        shots = video._schedule.chat_shots(video.duration)
-        frames = sum(1 + len(shot.stacked) for shot in shots)
-        with video._open() as recording:
-            if track := recording.picture:
-                check_pixels(track.width, track.height, MAX_VIDEO_PIXELS // frames)
-        return video.parts(max_slices)
+class _ClientVideo(Video):
+    def __init__(self, media: Media) -> None:
+        self._media = media
+        with _blaming(media):
+            super().__init__(_content(media), stack_frames=media.stack_frames)
+            if self.duration > MAX_SECONDS:
+                raise MediaError(f"the video lasts longer than {MAX_SECONDS} s; cut it into parts")
+            frames, width, height = sampled_size(self)
+            check_pixels(width, height, MAX_TOTAL_PIXELS // max(1, frames))
+
+    def parts(self, max_slices: int = USUAL_MAX_SLICES) -> list[Image | Audio]:
+        with _blaming(self._media):
+            return super().parts(max_slices)
 
 
 def _content(media: Media) -> bytes:

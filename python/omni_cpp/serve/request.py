@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
-
-from omni_cpp.options import Sampling
+from typing import Any, Literal
 
 MAX_MESSAGES = 1024
 NO_LIMIT = 2**30  # tokens, which no context holds
@@ -37,26 +35,19 @@ class VoiceChoice:
     spoken: Media | None = None  # for the vocoder; by default, `shown`
 
 
+Messages = Sequence[tuple[str, Sequence[str | Media]]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    messages: Sequence[tuple[str, Sequence[str | Media]]] = ()
+    """What the server must still decode or bound, and `options` for `Engine.stream` as they are."""
+
+    messages: Messages = ()
     read_aloud: str | None = None  # this is the reply, and only speech is made
-    system: str | None = None
-    sampling: Sampling = field(default_factory=Sampling)
-    seed: int | None = None
-    max_tokens: int | None = None
+    voice: VoiceChoice | None = None  # if the reply is spoken
     max_context: int | None = None  # tokens, if the server's own context is larger
-    stop: Sequence[str] = ()
-    think: bool = False
-    speak: bool = False
-    voice: VoiceChoice = field(default_factory=VoiceChoice)
-    tts_template: bool | None = None
-    max_slices: int | None = None
-    omni_mode: bool = False
-    cache_key: str | None = None
-    is_chat: bool = True  # a later request may continue it
+    options: dict[str, Any]
 
     @property
-    def has_video(self) -> bool:
-        parts = (part for _, parts in self.messages for part in parts)
-        return any(isinstance(part, Media) and part.kind == "video" for part in parts)
+    def has_media(self) -> bool:
+        return any(isinstance(part, Media) for _, parts in self.messages for part in parts)

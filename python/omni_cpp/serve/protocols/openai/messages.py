@@ -11,10 +11,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from omni_cpp.options import Sampling
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.protocols.openai.sound_formats import Format
-from omni_cpp.serve.protocols.openai.transcription import Dictation
+from omni_cpp.serve.protocols.sampling import sampling_fields, sampling_of
 from omni_cpp.serve.protocols.schema import (
     CacheOptions,
     Options,
@@ -36,7 +35,6 @@ from omni_cpp.serve.request import (
 
 MAX_SPEECH_CHARACTERS = 4096
 MAX_HINT_CHARACTERS = 16_384  # of a transcription's prompt, languages and keywords together
-TRANSCRIBE = "Please listen to the audio snippet carefully and transcribe the content."
 
 _SLICES = {"auto": None, "low": 1, "high": 9}  # the most that a picture is cut into, by `detail`
 _LABELS = {"model", "user", "metadata", "request_id", "session_id", "safety_identifier"}
@@ -168,30 +166,27 @@ class _Template(Options):
     use_tts_template: bool | None = None
 
 
+# In vLLM, `length_penalty` ranks beams, so it means something else there.
+@sampling_fields(["length_penalty"], repetition_penalty=["repetition_penalty", "repeat_penalty"])
 class _Sampled(CacheOptions):
-    """How text is drawn, in a chat and in a transcript."""
+    """How text is drawn, in a chat and in a transcript. The ranges here are the protocol's."""
 
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = None
-    repetition_penalty: float | None = either("repetition_penalty", "repeat_penalty")
+    top_k: int | None = None  # -1 is all
     seed: int | None = None
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     n_predict: TokenLimit | None = None  # llama.cpp's name
 
-    def token_limit(self) -> int | None:
+    def drawing(self, **overrides: Any) -> dict[str, Any]:
+        """As the engine's options."""
         limits = (self.max_tokens, self.max_completion_tokens, self.n_predict)
-        return min(filter(None, limits), default=None)
-
-    def sampling(self, min_tokens: int | None = None) -> Sampling:
-        return Sampling(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=0 if self.top_k == -1 else self.top_k,
-            repetition_penalty=self.repetition_penalty,
-            min_tokens=min_tokens,
-        )
+        return {
+            "sampling": sampling_of(self, top_k=0 if self.top_k == -1 else None, **overrides),
+            "seed": to_seed(self.seed),
+            "max_tokens": min(filter(None, limits), default=None),
+        }
 
 
 class Completion(_Sampled):
@@ -210,7 +205,6 @@ class Completion(_Sampled):
     stream_options: _StreamOptions = _StreamOptions()
     modalities: list[Literal["text", "audio"]] = Field(default_factory=list)
     audio: _Spoken = _Spoken()
-    min_tokens: int | None = None
     ignore_eos: bool = False
     stop: Annotated[
         list[Annotated[str, Field(max_length=256)]], BeforeValidator(_listed), Field(max_length=16)
@@ -231,15 +225,14 @@ class Completion(_Sampled):
                 message.to_message(f"messages.{index}", transcripts)
                 for index, message in enumerate(self.messages)
             ],
-            sampling=self.sampling(NO_LIMIT if self.ignore_eos else self.min_tokens),
-            seed=to_seed(self.seed),
-            max_tokens=self.token_limit(),
-            stop=self.stop,
-            think=self._thinks(),
-            speak=speaks,
-            voice=_voice(audio.voice, audio.ref_audio, "audio.ref_audio"),
-            tts_template=self.chat_template_kwargs.use_tts_template,
-            cache_key=self.cache_key(),
+            voice=_voice(audio.voice, audio.ref_audio, "audio.ref_audio") if speaks else None,
+            options={
+                **self.drawing(min_tokens=NO_LIMIT if self.ignore_eos else None),
+                "stop": [each for each in self.stop if each],
+                "think": self._thinks(),
+                "tts_template": self.chat_template_kwargs.use_tts_template,
+                "cache_key": self.cache_key(),
+            },
         )
 
     def _thinks(self) -> bool:
@@ -271,12 +264,12 @@ class Recital(CacheOptions):
             raise Refusal("input: there is nothing to say", param="input")
         return Request(
             read_aloud=self.input,
-            system=self.instructions or None,
-            seed=to_seed(self.seed),
-            speak=True,
             voice=_voice(self.voice, self.ref_audio, "ref_audio"),
-            cache_key=self.cache_key(),
-            is_chat=False,
+            options={
+                "system": self.instructions or None,
+                "seed": to_seed(self.seed),
+                "cache_key": self.cache_key(),
+            },
         )
 
 
@@ -287,7 +280,6 @@ class Transcription(_Sampled):
     HARMLESS = _LABELS | {"file", "stream_include_usage"}  # the usage is always sent
     UNSUPPORTED = TRANSCRIPTION
 
-    temperature: float = Field(0, ge=0, le=2)
     language: str = Field("", max_length=40)
     languages: _Words = Field(default_factory=list)
     keywords: _Words = Field(default_factory=list)
@@ -310,7 +302,8 @@ class Transcription(_Sampled):
         fields = {name: each[0] if len(each) == 1 else each for name, each in grouped.items()}
         return read_strictly(cls, fields)
 
-    def to_dictation(self, recording: bytes) -> Dictation:
+    def to_options(self) -> dict[str, Any]:
+        """For `Engine.transcribe`."""
         is_verbose = self.response_format == "verbose_json"
         if times := set(self.timestamp_granularities):
             if times != {"segment"}:
@@ -320,20 +313,9 @@ class Transcription(_Sampled):
                 raise unsupported("timestamp_granularities", cure)
         if self.stream and is_verbose:
             raise unsupported("stream", 'it has no segments; use it or "verbose_json"')
-        hints = ""
-        if languages := dict.fromkeys(filter(None, [self.language, *self.languages])):
-            hints += f" The language is {' or '.join(languages)}."
-        if self.keywords:
-            hints += f" These words may occur: {', '.join(self.keywords)}."
-        if self.prompt:
-            hints += f" Context: {self.prompt}"
-        if len(hints) > MAX_HINT_CHARACTERS:
+        languages = list(filter(None, [self.language, *self.languages]))
+        if len(", ".join([*languages, *self.keywords, self.prompt])) > MAX_HINT_CHARACTERS:
             cause = f"it and the keywords are over {MAX_HINT_CHARACTERS:,} characters; shorten them"
             raise Refusal(f"prompt: {cause}", param="prompt")
-        return Dictation(
-            recording=Media("audio", recording, "file"),
-            instruction=f"{TRANSCRIBE}{hints}\n",
-            sampling=self.sampling(),
-            seed=to_seed(self.seed),
-            max_tokens=self.token_limit(),
-        )
+        hints = {"languages": languages, "keywords": self.keywords, "prompt": self.prompt}
+        return hints | self.drawing()

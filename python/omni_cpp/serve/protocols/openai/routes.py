@@ -7,32 +7,29 @@ import secrets
 import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 
-import numpy as np
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from starlette.datastructures import UploadFile
 
+from omni_cpp.engine import ReplyStream, Segment
 from omni_cpp.engine.tasks import in_thread
-from omni_cpp.events import Reasoning, Speech, Text
-from omni_cpp.media.pcm import NO_SAMPLES, Samples
+from omni_cpp.events import Reasoning, Reply, Speech, Text, Usage
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.http.responses import EVENTS, FINISH_HEADER, JSON, Produced, to_event, to_json
 from omni_cpp.serve.protocols.openai import sound_formats
 from omni_cpp.serve.protocols.openai.messages import Completion, Recital, Transcription
-from omni_cpp.serve.protocols.openai.transcription import Segment, transcribe
 from omni_cpp.serve.protocols.schema import parse_object, read_strictly
-from omni_cpp.serve.replies import Finished, Progress, Started, Usage
+from omni_cpp.serve.request import Media
 from omni_cpp.serve.service import Service
 
 KEPT_TRANSCRIPTS = 1024  # of spoken replies, which a follow-up may name by their id alone
 TRANSCRIPT_SECONDS = 3600
 CUT_MARK = " [cut at the token limit]"  # in a plain transcript, wherever words are missing
 
-Events = AsyncGenerator[Progress, None]
+Answering = AbstractAsyncContextManager[ReplyStream]
 Chunks = AsyncGenerator[bytes, None]
 
 
@@ -67,20 +64,20 @@ def routes(service: Service) -> APIRouter:
     @router.post("/chat/completions")
     async def complete(http: HttpRequest) -> Response:
         asked = read_strictly(Completion, parse_object(await http.body()))
-        events = service.replies.answer(asked.to_request(transcripts))
+        answering = service.replies.answer(asked.to_request(transcripts))
         answer = _Answer(asked, service.name, transcripts)
         if asked.stream:
-            return respond(answer.streamed(events), EVENTS)
-        return respond(answer.whole(events), JSON)
+            return respond(answer.streamed(answering), EVENTS)
+        return respond(answer.whole(answering), JSON)
 
     @router.post("/audio/speech")
     async def speak(http: HttpRequest) -> Response:
         asked = read_strictly(Recital, parse_object(await http.body()))
-        events = service.replies.answer(asked.to_request())
+        answering = service.replies.answer(asked.to_request())
         headers: dict[str, str] = {}
         is_sse = asked.stream_format == "sse"
         media_type = EVENTS if is_sse else sound_formats.MEDIA_TYPES[asked.response_format]
-        return respond(_speech(asked, events, headers), media_type, headers)
+        return respond(_speech(asked, answering, headers), media_type, headers)
 
     @router.post("/audio/transcriptions")
     async def write_down(http: HttpRequest) -> Response:
@@ -88,34 +85,14 @@ def routes(service: Service) -> APIRouter:
             asked, file = Transcription.from_form(form.multi_items()), form.get("file")
             if not isinstance(file, UploadFile):
                 raise Refusal("file: upload the recording as multipart/form-data", param="file")
-            events = transcribe(service, asked.to_dictation(await file.read()))
+            recording = Media("audio", await file.read(), "file")
+        events = service.replies.transcribe(recording, asked.to_options())
         headers: dict[str, str] = {}
         media_type = "text/plain" if asked.response_format == "text" else JSON
         chunks = _transcript(asked, events, headers)
         return respond(chunks, EVENTS if asked.stream else media_type, headers)
 
     return router
-
-
-@dataclass
-class _Collected:
-    reasoning: str = ""
-    pieces: list[Samples] = field(default_factory=lambda: [NO_SAMPLES])
-    end: Finished = field(default_factory=Finished)
-
-
-async def _collect(events: Events) -> _Collected:
-    whole = _Collected()
-    async with aclosing(events):
-        async for event in events:
-            match event:
-                case Reasoning(text):
-                    whole.reasoning += text
-                case Speech(samples):
-                    whole.pieces.append(samples)
-                case Finished():
-                    whole.end = event
-    return whole
 
 
 class _Answer:
@@ -129,43 +106,42 @@ class _Answer:
             "model": model,
         }
 
-    async def whole(self, events: Events) -> Chunks:
-        whole = await _collect(events)
-        message: dict[str, Any] = {"role": "assistant", "content": whole.end.text}
-        if whole.reasoning:
-            message["reasoning_content"] = whole.reasoning.rstrip("\n")
-        if self._speaks:
-            samples, name = np.concatenate(whole.pieces), self._asked.audio.format or "wav"
+    async def whole(self, answering: Answering) -> Chunks:
+        async with answering as stream:
+            reply = await stream.finish()
+        message: dict[str, Any] = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if (samples := reply.audio) is not None:
+            name = self._asked.audio.format or "wav"
             sound = await in_thread(lambda: sound_formats.to_format(samples, name))
             message["audio"] = {
                 "id": self._audio_id,
                 "data": base64.b64encode(sound).decode(),
-                "transcript": whole.end.text,
-                "expires_at": self._keep(whole.end.text),
+                "transcript": reply.text,
+                "expires_at": self._keep(reply.text),
             }
-        choice = {"index": 0, "message": message, "finish_reason": _reason(whole.end.is_cut)}
+        choice = {"index": 0, "message": message, "finish_reason": _reason(_is_cut(reply))}
         fields = {"object": "chat.completion", "choices": [choice]}
-        yield to_json(self._head | fields | {"usage": _usage(whole.end.usage)})
+        yield to_json(self._head | fields | {"usage": _usage(reply.usage)})
 
-    async def streamed(self, events: Events) -> Chunks:
-        async with aclosing(events):
-            async for event in events:
+    async def streamed(self, answering: Answering) -> Chunks:
+        async with answering as stream:
+            yield self._delta({"role": "assistant", "content": ""}, {"id": self._audio_id})
+            async for event in stream:
                 match event:
-                    case Started():
-                        audio = {"id": self._audio_id}
-                        yield self._delta({"role": "assistant", "content": ""}, audio)
-                    case Text(text):
+                    case Text(text) if text:
                         yield self._delta({"content": text}, {"transcript": text})
                     case Reasoning(text):
                         yield self._delta({"reasoning_content": text})
                     case Speech(samples):
                         data = base64.b64encode(sound_formats.to_pcm(samples)).decode()
                         yield self._delta({}, {"data": data})
-                    case Finished():
-                        last = {"expires_at": self._keep(event.text)} if self._speaks else None
-                        yield self._delta({}, last, _reason(event.is_cut))
-                        if self._asked.stream_options.include_usage:
-                            yield self._chunk(choices=[], usage=_usage(event.usage))
+        reply = stream.reply
+        last = {"expires_at": self._keep(reply.text)} if self._speaks else None
+        yield self._delta({}, last, _reason(_is_cut(reply)))
+        if self._asked.stream_options.include_usage:
+            yield self._chunk(choices=[], usage=_usage(reply.usage))
         yield b"data: [DONE]\n\n"
 
     def _delta(
@@ -185,29 +161,33 @@ class _Answer:
         return int(time.time()) + TRANSCRIPT_SECONDS
 
 
+def _is_cut(reply: Reply) -> bool:
+    return reply.reason == "limit"
+
+
 def _reason(is_cut: bool) -> str:
     return "length" if is_cut else "stop"
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
-    completion = usage.written + usage.spoken
+    completion = usage.output_tokens + usage.speech_tokens
     return {
-        "prompt_tokens": usage.read,
+        "prompt_tokens": usage.input_tokens,
         "completion_tokens": completion,
-        "total_tokens": usage.read + completion,
+        "total_tokens": usage.input_tokens + completion,
         "prompt_tokens_details": {
-            "cached_tokens": usage.cached,
-            "audio_tokens": usage.audio,
-            "image_tokens": usage.vision,
+            "cached_tokens": usage.cached_tokens,
+            "audio_tokens": usage.audio_tokens,
+            "image_tokens": usage.vision_tokens,
         },
         "completion_tokens_details": {
-            "reasoning_tokens": usage.reasoning,
-            "audio_tokens": usage.spoken,
+            "reasoning_tokens": usage.reasoning_tokens,
+            "audio_tokens": usage.speech_tokens,
         },
     }
 
 
-async def _speech(asked: Recital, events: Events, headers: dict[str, str]) -> Chunks:
+async def _speech(asked: Recital, answering: Answering, headers: dict[str, str]) -> Chunks:
     is_sse = asked.stream_format == "sse"
 
     def framed(sound: bytes) -> bytes:
@@ -215,24 +195,22 @@ async def _speech(asked: Recital, events: Events, headers: dict[str, str]) -> Ch
             return sound
         return to_event({"type": "speech.audio.delta", "audio": base64.b64encode(sound).decode()})
 
-    if asked.response_format in ("pcm", "pcm16") and asked.speed == 1:
-        async with aclosing(events):
-            async for event in events:
-                if isinstance(event, Speech):
-                    yield framed(sound_formats.to_pcm(event.samples))
-                elif isinstance(event, Finished):
-                    end = event
-        if end.is_cut and not is_sse:
-            # The headers are gone and samples have no place for it, so the body stays unfinished.
-            raise Refusal("the speech was cut at its token limit; try another seed", 500)
-    else:
-        whole = await _collect(events)
-        samples, end = np.concatenate(whole.pieces), whole.end
-        headers[FINISH_HEADER] = _reason(end.is_cut)
+    is_streamed = asked.response_format in ("pcm", "pcm16") and asked.speed == 1
+    async with answering as stream:
+        async for event in stream:
+            if is_streamed and isinstance(event, Speech):
+                yield framed(sound_formats.to_pcm(event.samples))
+    samples, is_cut = stream.reply.audio, _is_cut(stream.reply)
+    if not is_streamed:
+        assert samples is not None
+        headers[FINISH_HEADER] = _reason(is_cut)
         paced = await in_thread(lambda: sound_formats.at_speed(samples, asked.speed))
         yield framed(await in_thread(lambda: sound_formats.to_format(paced, asked.response_format)))
+    elif is_cut and not is_sse:
+        # The headers are gone and samples have no place for it, so the body stays unfinished.
+        raise Refusal("the speech was cut at its token limit; try another seed", 500)
     if is_sse:
-        ending = {"usage": _token_usage(end.usage), "finish_reason": _reason(end.is_cut)}
+        ending = {"usage": _token_usage(stream.reply.usage), "finish_reason": _reason(is_cut)}
         yield to_event({"type": "speech.audio.done"} | ending)
 
 
@@ -279,10 +257,10 @@ def _timing(asked: Transcription, segments: list[Segment]) -> dict[str, Any]:
 
 
 def _token_usage(usage: Usage) -> dict[str, Any]:
-    output = usage.written + usage.spoken
+    output = usage.output_tokens + usage.speech_tokens
     return {
         "type": "tokens",
-        "input_tokens": usage.read,
+        "input_tokens": usage.input_tokens,
         "output_tokens": output,
-        "total_tokens": usage.read + output,
+        "total_tokens": usage.input_tokens + output,
     }

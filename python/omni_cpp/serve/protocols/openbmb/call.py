@@ -5,14 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from omni_cpp.duplex import AsyncDuplexDriver, Mailbox
 from omni_cpp.engine import AsyncSession, Ticket
 from omni_cpp.engine.tasks import in_thread
-from omni_cpp.events import Event, Forgot, Listen, Speech, Text, TurnEnd
+from omni_cpp.events import Event, Forgot, Listen, Speech, Text, TurnEnd, Usage
 from omni_cpp.media import Image
 from omni_cpp.serve import intake
 from omni_cpp.serve.faults import Refusal
@@ -26,7 +25,6 @@ from omni_cpp.serve.protocols.openbmb.messages import (
     write_metrics,
     write_usage,
 )
-from omni_cpp.serve.replies import Usage
 from omni_cpp.serve.request import Media, to_seed
 from omni_cpp.serve.service import Service
 
@@ -61,7 +59,7 @@ class RealtimeCall:
             session,
             Mailbox(payload.config.sample_rate),
             max_turn_tokens=payload.config.max_tokens,
-            max_unit_tokens=payload.config.max_new_speak_tokens_per_chunk,
+            max_unit_tokens=payload.config.sampling().max_unit_tokens or 20,
         )
         self._frames: Sequence[Media] = ()  # not decoded until it is clear that none replace them
         self._turn_id: str | None = None  # while the model speaks
@@ -110,13 +108,8 @@ class RealtimeCall:
     def _report(self, events: list[Event], is_tail: bool, arrival: float) -> list[Delta]:
         """`events` run up to a piece of speech, or to the end of the second."""
         session, second = self._session, self._driver.second
-        usage = Usage(spoken=sum(len(each.tokens) for each in events if isinstance(each, Speech)))
-        if not is_tail:
-            rows = session._session._native.rows[: -len(second.tokens) - 1]
-            unit_token = session._engine.model.tokenize("<unit>", special=True)[0]
-            start = np.flatnonzero(rows == unit_token)[-1] if self.seconds else 0
-            usage.count(rows[start:])
-            usage.written = len(second.tokens)
+        spoken = sum(len(each.tokens) for each in events if isinstance(each, Speech))
+        usage = replace(Usage() if is_tail else session.usage, speech_tokens=spoken)
         self.usage += usage
         self._unreported += usage
         self._forgotten += sum(event.tokens for event in events if isinstance(event, Forgot))

@@ -6,15 +6,15 @@ from __future__ import annotations
 
 import base64
 import secrets
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from omni_cpp.events import Stats
+from omni_cpp.events import Stats, Usage
 from omni_cpp.media.pcm import RATE, Samples
 from omni_cpp.options import Sampling
 from omni_cpp.serve.faults import Refusal
+from omni_cpp.serve.protocols.sampling import sampling_fields, sampling_of
 from omni_cpp.serve.protocols.schema import (
     CacheOptions,
     Options,
@@ -24,7 +24,6 @@ from omni_cpp.serve.protocols.schema import (
     unsupported,
 )
 from omni_cpp.serve.protocols.unsupported import SAMPLING, TOOLS_AND_SCHEMAS, Neutral
-from omni_cpp.serve.replies import Usage
 from omni_cpp.serve.request import MAX_MESSAGES, Media, Request, VoiceChoice, to_seed
 
 MAX_FRAMES = 8  # in one message of a call
@@ -51,45 +50,28 @@ class _Voice(Options):
     spoken: str | None = either("tts_ref_audio_base64", "tts_ref_audio")
 
 
+@sampling_fields(
+    repetition_penalty=["text_repetition_penalty"],
+    repetition_window=["text_repetition_window_size"],
+    listen_scale=["listen_prob_scale"],
+    max_unit_tokens=["max_new_speak_tokens_per_chunk"],
+    speech_temperature=["tts_temperature"],
+)
 class _Config(Options):
     UNSUPPORTED = {**_DECODING, "chunk_ms": (1000,), "ls_mode": ("explicit",)}
 
     generate_audio: bool | None = None
     tts_enabled: bool | None = None
     decode_mode: Literal["sampling", "greedy"] = "sampling"
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    force_listen_count: int | None = None
-    max_new_speak_tokens_per_chunk: int = 20
     max_tokens: TokenLimit | None = None  # of a turn
     max_kv_tokens: TokenLimit | None = None
-    text_repetition_penalty: float | None = None
-    text_repetition_window_size: int | None = None
-    length_penalty: float = 1.1
-    listen_prob_scale: float | None = None
-    listen_top_k: int | None = None
-    tts_temperature: float | None = None
-    finish_speech: bool | None = None
+    length_penalty: float = 1.1  # in a chat too, as on OpenBMB's server
     sample_rate: int = RATE
     vision_hd: bool = False
     seed: int | None = None
 
     def sampling(self) -> Sampling:
-        return Sampling(
-            temperature=0 if self.decode_mode == "greedy" else self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            force_listen_count=self.force_listen_count,
-            max_unit_tokens=self.max_new_speak_tokens_per_chunk,
-            repetition_penalty=self.text_repetition_penalty,
-            repetition_window=self.text_repetition_window_size,
-            length_penalty=self.length_penalty,
-            listen_scale=self.listen_prob_scale,
-            listen_top_k=self.listen_top_k,
-            speech_temperature=self.tts_temperature,
-            finish_speech=self.finish_speech,
-        )
+        return sampling_of(self, temperature=0 if self.decode_mode == "greedy" else None)
 
 
 class Payload(CacheOptions):
@@ -194,30 +176,16 @@ class _Message(Options):
     content: Annotated[list[_Part], BeforeValidator(as_parts), Field(min_length=1)]
 
 
+@sampling_fields(min_tokens=["min_new_tokens"])
 class _Generation(Options):
     UNSUPPORTED = _DECODING
 
     max_new_tokens: TokenLimit | None = either("max_new_tokens", "max_tokens")
-    min_tokens: int | None = either("min_new_tokens", "min_tokens")
-    length_penalty: float | None = None
-    repetition_penalty: float | None = None
     do_sample: bool = True
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
     seed: int | None = None
 
     def sampling(self, usual: Sampling) -> Sampling:
-        names = {
-            "min_tokens",
-            "length_penalty",
-            "repetition_penalty",
-            "temperature",
-            "top_k",
-            "top_p",
-        }
-        chosen = replace(usual, **self.model_dump(include=names, exclude_none=True))
-        return chosen if self.do_sample else replace(chosen, temperature=0)
+        return sampling_of(usual, self, temperature=None if self.do_sample else 0)
 
 
 class _Pictures(Options):
@@ -259,6 +227,7 @@ class ChatAppend(ClientEvent):
         recording = _recording(given.tts.ref_audio_data, "input.tts.ref_audio_data")
         usually_speaks = bool(config.generate_audio or config.tts_enabled)
         speaks = usually_speaks if given.tts.enabled is None else given.tts.enabled
+        voice = VoiceChoice(shown=recording) if recording else payload.voice_choice()
         return Request(
             messages=[
                 (
@@ -270,18 +239,19 @@ class ChatAppend(ClientEvent):
                 )
                 for index, message in enumerate(given.messages)
             ],
-            system=payload.system or None,
-            sampling=generation.sampling(config.sampling()),
-            seed=to_seed(config.seed if generation.seed is None else generation.seed),
-            max_tokens=generation.max_new_tokens or config.max_tokens,
+            voice=voice if speaks and payload.use_tts else None,
             max_context=config.max_kv_tokens,
-            think=given.enable_thinking,
-            speak=speaks and payload.use_tts,
-            voice=VoiceChoice(shown=recording) if recording else payload.voice_choice(),
-            tts_template=given.use_tts_template,
-            max_slices=given.image.max_slice_nums or payload.max_slice_nums,
-            omni_mode=given.omni_mode,
-            cache_key=given.cache_key() or payload.cache_key(),
+            options={
+                "system": payload.system or None,
+                "sampling": generation.sampling(config.sampling()),
+                "seed": to_seed(config.seed if generation.seed is None else generation.seed),
+                "max_tokens": generation.max_new_tokens or config.max_tokens,
+                "think": given.enable_thinking,
+                "tts_template": given.use_tts_template,
+                "max_slices": given.image.max_slice_nums or payload.max_slice_nums,
+                "omni_mode": given.omni_mode or None,  # which a video turns on
+                "cache_key": given.cache_key() or payload.cache_key(),
+            },
         )
 
 
@@ -294,17 +264,20 @@ def write_audio(samples: Samples) -> str:
 
 
 def write_usage(usage: Usage) -> dict[str, Any]:
-    output = usage.written + usage.spoken
+    output = usage.output_tokens + usage.speech_tokens
     return {
-        "input_tokens": usage.read,
+        "input_tokens": usage.input_tokens,
         "output_tokens": output,
-        "total_tokens": usage.read + output,
+        "total_tokens": usage.input_tokens + output,
         "input_token_details": {
-            "text_tokens": usage.text,
-            "audio_tokens": usage.audio,
-            "vision_tokens": usage.vision,
+            "text_tokens": usage.text_tokens,
+            "audio_tokens": usage.audio_tokens,
+            "vision_tokens": usage.vision_tokens,
         },
-        "output_token_details": {"text_tokens": usage.written, "audio_tokens": usage.spoken},
+        "output_token_details": {
+            "text_tokens": usage.output_tokens,
+            "audio_tokens": usage.speech_tokens,
+        },
     }
 
 
@@ -323,7 +296,7 @@ def write_metrics(
         "cost_llm_ms": ms("decode"),
         "cost_tts_ms": ms("tts"),
         "cost_token2wav_ms": ms("flow", "vocoder"),
-        "n_tokens": usage.written,
-        "n_tts_tokens": usage.spoken,
-        "vision_tokens": usage.vision,
+        "n_tokens": usage.output_tokens,
+        "n_tts_tokens": usage.speech_tokens,
+        "vision_tokens": usage.vision_tokens,
     }

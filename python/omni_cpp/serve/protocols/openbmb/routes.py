@@ -11,14 +11,12 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any, NoReturn
 
-import numpy as np
 from fastapi import APIRouter, Request, WebSocket
 
 from omni_cpp.engine import QueuePosition, Ticket
 from omni_cpp.engine.tasks import first_of
 from omni_cpp.errors import QueueFull
-from omni_cpp.events import Reasoning, Speech, Text
-from omni_cpp.media.pcm import NO_SAMPLES
+from omni_cpp.events import Speech, Text, Usage
 from omni_cpp.serve.faults import Refusal, shutting_down, to_refusal
 from omni_cpp.serve.http.channel import Channel, Ending, Gone
 from omni_cpp.serve.protocols.openbmb.call import RealtimeCall, session_for
@@ -34,7 +32,6 @@ from omni_cpp.serve.protocols.openbmb.messages import (
     write_usage,
 )
 from omni_cpp.serve.protocols.schema import Asked, parse_object, read
-from omni_cpp.serve.replies import Finished, Usage
 from omni_cpp.serve.service import Service
 
 PROTOCOL = "map.realtime"
@@ -233,30 +230,21 @@ class Connection:
     async def _reply(self, append: ChatAppend, payload: Payload, arrival: float) -> None:
         request, streams = append.to_request(payload), append.input.streaming
         ids = {"response_id": new_id("resp"), "input_id": append.input.input_id}
-        reasoning, pieces, end = "", [NO_SAMPLES], Finished()
-        async with aclosing(self._service.replies.answer(request)) as events:
-            async for event in events:
+        async with self._service.replies.answer(request) as stream:
+            async for event in stream:
                 match event:
-                    case Text(text) if streams:
+                    case Text(text) if streams and text:
                         await self._send(DELTA, kind="text", text=text, **ids)
                     case Speech(samples) if streams:
                         await self._send(DELTA, kind="audio", audio=write_audio(samples), **ids)
-                    case Speech(samples):
-                        pieces.append(samples)
-                    case Reasoning(text):
-                        reasoning += text
-                    case Finished():
-                        end = event
-        assert end.stats
-        self._usage += end.usage
+        reply, seconds = stream.reply, time.monotonic() - arrival
+        self._usage += reply.usage
         await self._send(
             "response.done",
-            text=end.text,
-            reasoning=reasoning or None,
-            audio=write_audio(np.concatenate(pieces)) or None,
-            reason=REASONS[end.reason],
-            metrics=write_metrics(
-                end.stats, end.usage, end.context_length, time.monotonic() - arrival
-            ),
+            text=reply.text,
+            reasoning=reply.reasoning or None,
+            audio=None if streams or reply.audio is None else write_audio(reply.audio) or None,
+            reason=REASONS[reply.reason],
+            metrics=write_metrics(reply.stats, reply.usage, stream.context_length, seconds),
             **ids,
         )
