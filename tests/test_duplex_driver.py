@@ -237,7 +237,7 @@ def test_an_interruption_from_another_thread_ends_the_second_under_way(tiny):
 @pytest.mark.parametrize("limit", [1, 4, 7])
 def test_a_turn_ends_at_its_token_limit(tiny, limit):
     with tiny.session("duplex", speak=False, sampling=EAGER, seed=3) as session:
-        driver = omni.DuplexDriver(session, max_turn_tokens=limit, max_unit_tokens=5)
+        driver = omni.DuplexDriver(session, max_turn_tokens=limit)
         driver.mailbox.post(*map(second, range(20)))
         events = drain(driver)
     said, turns = 0, []
@@ -260,6 +260,8 @@ def test_a_second_has_its_record(tiny):
         events, record = list(driver.step()), driver.second
         assert (record.tokens, record.stats) == (session.tokens, session.stats)
     assert (record.text, record.speech_seconds, record.listen) == (text_of(events), 1, False)
+    assert (record.usage.audio_tokens, record.usage.output_tokens) == (10, len(record.tokens))
+    assert record.usage.speech_tokens == len(of_type(events, omni.Speech)[0].tokens) > 0
     assert record.text and record.leaves_turn_open
     assert record.latency > 100 and record.lateness == pytest.approx(record.latency - 1)
 

@@ -81,7 +81,7 @@ class Scripted:
 
     stats = SimpleNamespace(real_time_factor=0.5)
     transcript = tokens = ()
-    _native = SimpleNamespace(catch_up=lambda: None)
+    usage = omni.Usage()
 
     def __init__(self, call, *replies):
         self.call, self.replies, self.inputs, self.interruptions = call, list(replies), [], 0
@@ -89,6 +89,9 @@ class Scripted:
     def session(self, mode, **options):
         self.mode = mode
         return nullcontext(self)
+
+    def catch_up(self):
+        assert not self.inputs
 
     def prefill(self, *parts, chunk=False, last=False):
         self.inputs.append((parts, chunk, last))

@@ -84,6 +84,13 @@ void bind_session(py::module_& module) {
       .def("remember", &Session::remember, Released())
       .def_property_readonly("mode", py::cpp_function(&Session::mode, Released()))
       .def_property_readonly("options", py::cpp_function(&Session::options, Released()))
+      .def_property_readonly(
+          "max_unit_tokens",
+          py::cpp_function(
+              [](Session& self) {
+                return SamplingParams(Mode::kDuplex, self.options().sampling).max_unit_tokens;
+              },
+              Released()))
       .def_property_readonly("has_voice", py::cpp_function(&Session::has_voice, Released()))
       .def_property_readonly("transcript", py::cpp_function(&Session::transcript, Released()))
       .def("interrupt", &Session::interrupt)

@@ -193,6 +193,11 @@ class Session:
         return self._native.context_length
 
     @property
+    def max_unit_tokens(self) -> int:
+        """The most tokens of a duplex second, by the session's `Sampling` or the default."""
+        return self._native.max_unit_tokens
+
+    @property
     def transcript(self) -> list[Utterance]:
         """What was typed and what the model said, whatever has left the context."""
         lines = self._native.transcript

@@ -162,6 +162,7 @@ class Session:
     stats: Stats
     mode: Mode
     options: SessionOptions
+    max_unit_tokens: int
     has_voice: bool
     transcript: list[Utterance]
     def __init__(self, model: Model, options: SessionOptions, /) -> None: ...

@@ -32,13 +32,9 @@ class DuplexDriver:
         mailbox: Mailbox | None = None,
         *,
         max_turn_tokens: int | None = None,
-        max_unit_tokens: int = 20,
     ) -> None:
         self._driver = AsyncDuplexDriver(
-            _Awaited(session),
-            mailbox,
-            max_turn_tokens=max_turn_tokens,
-            max_unit_tokens=max_unit_tokens,
+            _Awaited(session), mailbox, max_turn_tokens=max_turn_tokens
         )
 
     @property

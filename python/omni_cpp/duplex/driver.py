@@ -15,7 +15,7 @@ from typing import Protocol
 from omni_cpp.duplex.mailbox import Mail, Mailbox, Sound
 from omni_cpp.duplex.second import Second
 from omni_cpp.errors import EncoderUnavailable, Error
-from omni_cpp.events import Event, Listen, Speech, Stats, Text, TurnEnd
+from omni_cpp.events import Event, Listen, Speech, Stats, Text, TurnEnd, Usage
 from omni_cpp.media import Audio
 from omni_cpp.parts import Part
 
@@ -32,7 +32,11 @@ class AwaitedSession(Protocol):
     @property
     def mode(self) -> str: ...
     @property
+    def max_unit_tokens(self) -> int: ...
+    @property
     def tokens(self) -> list[int]: ...
+    @property
+    def usage(self) -> Usage: ...
     @property
     def stats(self) -> Stats: ...
     async def prefill(self, *parts: Part) -> None: ...
@@ -53,7 +57,6 @@ class AsyncDuplexDriver:
         mailbox: Mailbox | None = None,
         *,
         max_turn_tokens: int | None = None,
-        max_unit_tokens: int = 20,
     ) -> None:
         if session.mode != "duplex":
             raise Error(f'a driver cannot run a {session.mode} session; open one in "duplex"')
@@ -63,7 +66,7 @@ class AsyncDuplexDriver:
         self.mailbox._interrupt = session.interrupt
         self.second = Second()
         self._session = session
-        self._max_turn_tokens, self._max_unit_tokens = max_turn_tokens, max_unit_tokens
+        self._max_turn_tokens = max_turn_tokens
         self._turn_tokens = 0  # of text, in the turn that the model is speaking
         self._due = -math.inf  # the latest second's deadline, by time.monotonic
 
@@ -92,7 +95,7 @@ class AsyncDuplexDriver:
             if second.stats is None:
                 now = time.monotonic()
                 second.latency, second.lateness = now - arrival, max(0, now - due)
-            second.tokens, second.stats = session.tokens, session.stats
+            second.tokens, second.usage, second.stats = session.tokens, session.usage, session.stats
 
         go_on()
         await self._feed(sound, mail)
@@ -136,7 +139,7 @@ class AsyncDuplexDriver:
             left = self._max_turn_tokens - self._turn_tokens
             is_cut = left <= 0 and not force_listen
             # A second's first token, <|speak|>, is not said. Its own limit counts a closer too.
-            max_tokens = left + 1 if left + 2 < self._max_unit_tokens else None
+            max_tokens = left + 1 if left + 2 < self._session.max_unit_tokens else None
         events = self._session.generate(force_listen=force_listen or is_cut, max_tokens=max_tokens)
         async with aclosing(events):
             async for event in events:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from omni_cpp.events import SAMPLE_RATE, Event, Forgot, Listen, Speech, Stats, Text, TurnEnd
+from omni_cpp.events import SAMPLE_RATE, Event, Forgot, Listen, Speech, Stats, Text, TurnEnd, Usage
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Second:
     forgot: int = 0
     speech_seconds: float = 0
     tokens: list[int] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
     stats: Stats | None = None
     dropped_frames: int = 0
     latency: float = 0

@@ -145,7 +145,7 @@ class Call:
             look = self._open_eyes(stack)
             session = stack.enter_context(model.session(self._mode, **self._session_options))
             if self._mode == "duplex":  # or the first second would pay for the system prompt
-                session._native.catch_up()
+                session.catch_up()
             self._open_sound(stack)
             listener = threading.Thread(target=self._listen, args=[duration], name="omni-ears")
             self._session = session
