@@ -1,5 +1,6 @@
 """Each folder uses only the layers under it. Python's layers are listed in pyproject.toml."""
 
+import ast
 import os
 import re
 import shutil
@@ -75,6 +76,17 @@ def lint_imports(package):
     return subprocess.run(command, cwd=package.parent, env=settings, capture_output=True, text=True)
 
 
+def private_imports(folder):
+    """ruff finds private members in serve/, but allows private imports within one package."""
+    for file in sorted(folder.rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    name = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
+                    if re.search(r"\b_[^_]", name):
+                        yield f"{file.name} imports {name}"
+
+
 def test_native_layers():
     assert list(native_violations(ROOT)) == []
 
@@ -82,6 +94,10 @@ def test_native_layers():
 def test_python_layers(tmp_path):
     result = lint_imports(copy_of_the_package(tmp_path))
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_server_imports_only_public_names():
+    assert list(private_imports(PACKAGE / "serve")) == []
 
 
 @pytest.mark.parametrize(
@@ -110,5 +126,17 @@ def test_the_python_check_can_fail(tmp_path):
     (package / "novel/__init__.py").touch()
     result = lint_imports(package)
     assert result.returncode == 1
-    for fault in ("omni_cpp.media.late -> omni_cpp.model", "omni_cpp.novel"):
-        assert fault in result.stdout
+    assert "omni_cpp.media.late -> omni_cpp.model" in result.stdout
+    assert "omni_cpp.novel" in result.stdout
+
+
+def test_the_servers_check_can_fail(tmp_path):
+    (tmp_path / "nosy.py").write_text(
+        "from omni_cpp import __version__\n"
+        "def late():\n"
+        "    import omni_cpp._native\n"
+        "    from omni_cpp._native import runtime\n"
+        "    from omni_cpp.model import Model, _secret\n"
+    )
+    names = ["omni_cpp._native", "omni_cpp._native.runtime", "omni_cpp.model._secret"]
+    assert list(private_imports(tmp_path)) == [f"nosy.py imports {name}" for name in names]

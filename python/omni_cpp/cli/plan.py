@@ -161,7 +161,7 @@ def _describe_memory(memory: Memory, context: int) -> list[str]:
         if getattr(memory, name)
     ]
     return [
-        f"KV cache {memory.cache / 1e6:,.0f} MB for a context of {context:,} tokens",
+        f"KV cache {memory.cache / 1e6:,.0f} MB for a full context of {context:,} tokens",
         f"Memory   {memory.total / 1e9:.2f} GB on a CPU ({', '.join(parts)})",
     ]
 
