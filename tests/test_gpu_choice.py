@@ -153,14 +153,13 @@ def on_a_tight_card(tiny_folder):
 
 def test_a_tight_card_shortens_the_default_context_and_says_so(on_a_tight_card):
     said = on_a_tight_card("""
-        for mode in ("chat", "streaming"):
-            with pytest.raises(omni.ContextFull, match="4096"):
-                model.session(mode).prefill("1" * 5000)
+        with pytest.raises(omni.ContextFull, match="4096"):
+            model.session("streaming").prefill("1" * 5000)
         with pytest.raises(omni.ContextFull, match="4096"):
             model.session("streaming", window=omni.Window("basic", high=2000)).prefill("1" * 5000)
-        model.session(context=6000).prefill("1" * 5000)
+        model.session("chat").prefill("1" * 5000)
     """)
-    assert "contexts default to 4096 rows" in said
+    assert "context defaults to 4096 tokens" in said
 
 
 def test_idle_voices_give_way_to_a_session(on_a_tight_card):
@@ -170,7 +169,10 @@ def test_idle_voices_give_way_to_a_session(on_a_tight_card):
 
         def too_large():
             row = runtime.session_bytes(model._native, 1, False, False)
-            return model.session(context=runtime.free_bytes(model._native) // row + 1)
+            tokens = runtime.free_bytes(model._native) // row + 1
+            chat = model.session(context=tokens)
+            chat.prefill("Hi")
+            chat.generate(max_tokens=-1)
 
         with speaking(10), pytest.raises(omni.DeviceError, match="is free"):
             too_large()

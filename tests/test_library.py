@@ -18,11 +18,14 @@ import numpy as np
 import pytest
 from c_header import RELEASED_HEADER, read_header
 from gguf_edits import DECODER, Contents
-from probing import golden_voice, linked_copy, of_type
+from probing import golden_voice, linked_copy, of_type, text_of
 from test_decoder_choice import CHOICES, REFUSALS
+from test_sampling_options import unusual
 from test_speech_goldens import write_prompt_cache
 
 import omni_cpp as omni
+from omni_cpp._native import probe
+from omni_cpp.options import sampling_options
 
 pytestmark = pytest.mark.library
 
@@ -185,7 +188,7 @@ class Library:
                 omni.Reasoning(text, tokens),
                 (samples, tokens),
                 omni.Listen(),
-                omni.TurnEnd(["end", "limit", "interrupted"][event.reason]),
+                omni.TurnEnd(["end", "limit", "interrupted", "stop"][event.reason]),
                 omni.Forgot(getattr(event, "forgotten", 0)),
             ][event.kind]
 
@@ -218,9 +221,55 @@ def test_it_exports_the_header_and_nothing_else(c, libraries):
     assert c.text(c.raw.omni_version()) == omni.__version__
 
 
-def test_every_sampling_field_is_there(c):
-    fields = {name for name, _ in c.ffi.typeof("omni_sampling").fields}
-    assert fields == {"size", *vars(omni.Sampling())}
+def by_name(c, **values):
+    """An omni_sampling with every value in its list of options."""
+    kept = [
+        (c._convert(name), 0, c._convert(value))
+        if isinstance(value, str)
+        else (c._convert(name), value, c.ffi.NULL)
+        for name, value in values.items()
+    ]
+    sampling = c.options(
+        "sampling", options=c.ffi.new("omni_option[]", kept), option_count=len(kept)
+    )
+    return c.ffi.gc(sampling, lambda _: kept)
+
+
+def test_every_sampling_option_is_set_by_name(c, handle, twin, tmp_path):
+    values = {option.name: unusual(option) for option in sampling_options()}
+    c.session_save(c.open(handle, sampling=by_name(c, **values)), tmp_path / "saved")
+    got, want = twin.resume(tmp_path / "saved")._native.options.sampling, omni.Sampling(**values)
+    assert probe.sampling_values(got) == probe.sampling_values(want._native())
+
+
+def test_minus_one_is_a_value_among_the_named_options(c, handle):
+    for values, cause in [
+        ({"temperature": c.DEFAULT}, "temperature is -1"),
+        ({"warmth": 1}, "no sampling option 'warmth'"),
+        ({"speech_attention": 1}, "choose from full_attention"),
+    ]:
+        with pytest.raises(RuntimeError, match=cause):
+            c.open(handle, sampling=by_name(c, **values))
+    with pytest.raises(RuntimeError, match="options is NULL"):
+        c.open(handle, sampling=c.options("sampling", option_count=1))
+
+
+def test_stop_strings_and_usage(c, handle, twin):
+    parts, session = [omni.Image(PICTURE), "Hi"], c.open(handle, seed=1)
+    stop = twin.chat(parts, seed=1, max_tokens=30).text[12:15]
+    want, text = twin.chat(parts, seed=1, max_tokens=30, stop=stop), c._convert(stop)
+    c.prefill(session, *parts)
+    events = list(c.generate(session, stop=c.ffi.new("char*[]", [text]), stop_count=1))
+    assert (text_of(events), events[-1]) == (want.text, omni.TurnEnd("stop"))
+    usage = c.get("usage", "session_usage", session)
+    assert {name: getattr(usage, name) for name in dir(usage)} == vars(want.usage)
+
+
+def test_reading_a_text_with_no_input(c, handle, twin):
+    speech = list(c.generate(c.open(handle, seed=1), read_aloud="Good day."))[1:-1]
+    assert (
+        b"".join(samples for samples, _ in speech) == twin.say("Good day.", seed=1).audio.tobytes()
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -233,7 +282,7 @@ def test_every_mode(c, handle, twin, mode, tmp_path):
     session = c.open(
         handle,
         mode=MODES.index(mode),
-        sampling=c.options("sampling", **sampling),
+        sampling=by_name(c, **sampling),
         **settings,
         **(window if mode == "duplex" else {}),
     )

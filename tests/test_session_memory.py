@@ -7,6 +7,7 @@ from probing import tapped
 from test_sessions import resident_megabytes
 
 import omni_cpp as omni
+from omni_cpp._native import probe, runtime
 
 PHOTO = omni.Image(np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8))
 
@@ -68,3 +69,30 @@ def test_a_message_is_refused_exactly_when_the_history_cannot_fit(tiny, seed):
     roomy = int(str(refusal.value).split()[-1])
     assert tiny.chat(history, system="Be brief.", context=roomy, max_tokens=1).reason == "limit"
     assert int(str(refusal.value).split()[3]) > 1500
+
+
+def test_a_chats_kv_cache_is_sized_by_its_request(tiny):
+    def reserved_tokens(**options):
+        with tiny.session(seed=0) as session:
+            session.prefill("Hi")
+            list(session.generate(**options))
+            tokens = session._take_prefix().bytes / runtime.session_bytes(
+                tiny._native, 1, False, False
+            )
+            return tokens - session.usage.input_tokens
+
+    assert reserved_tokens(max_tokens=10) == 10
+    assert reserved_tokens(sampling=omni.Sampling(length_penalty=0.01), max_tokens=-1) == 256
+    assert reserved_tokens(force_tokens=[40] * 300) == 300
+
+
+def test_a_kv_cache_that_grows_changes_nothing(tiny):
+    """It grows in the middle of the first reply, and at the start of the second."""
+    tokens = np.random.default_rng(0).integers(40, 100, 300).tolist()
+    with tiny.session(seed=0) as session:
+        for words in ("Hi", "More " * 100):
+            session.prefill(words)
+            list(session.generate(force_tokens=tokens))
+            whole = probe.Decoder(tiny._native, session.context_length)
+            assert np.array_equal(session.logits, whole.feed(session._native.keys.tolist(), 0)[0])
+        assert session.usage.cached_tokens > 0

@@ -8,6 +8,9 @@ from probing import assert_speech, golden_voice, linked_copy, noise, tapped
 
 import omni_cpp as omni
 from omni_cpp._native import probe, runtime
+from omni_cpp.options import sampling_options
+
+SPEECH_ATTENTIONS = next(o.choices for o in sampling_options() if o.name == "speech_attention")
 
 END = 6561
 TOKEN2WAV_TAPS = {
@@ -175,7 +178,7 @@ def test_duplex_sampled(model, profile):
     speak(model, profile, "duplex_sampled", "duplex")
 
 
-@pytest.mark.parametrize("name", list(runtime.SpeechAttention.__members__))
+@pytest.mark.parametrize("name", SPEECH_ATTENTIONS)
 def test_attention_types(model, profile, name):
     speak(model, profile, name, "streaming", speech_temperature=0, speech_attention=name)
 

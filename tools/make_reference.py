@@ -11,6 +11,7 @@ from typing import Any
 
 import omni_cpp as omni
 from omni_cpp.cli import make_parser
+from omni_cpp.options import SamplingOption, sampling_options
 from omni_cpp.planning.result import InputPlan, Memory, Span
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -20,7 +21,7 @@ SHARED_GROUPS = ("model", "sampling")
 TOPICS = {
     "Models and sessions": "Model Session Sampling Window Voice",
     "Input": "Image Audio Video EncodedImage EncodedAudio example",
-    "Results": "Reply Event Text Reasoning Speech Listen TurnEnd Stats Utterance",
+    "Results": "Reply Event Text Reasoning Speech Listen TurnEnd Forgot Stats Usage Utterance",
     "Many at once": "Engine",
     "Live calls": "talk Call CallStatus sound_devices SoundDevice",
     "Driving a duplex call": "DuplexDriver AsyncDuplexDriver Mailbox Second",
@@ -54,6 +55,13 @@ def cell(text: str) -> str:
     return " ".join(text.split()).replace("|", "\\|")
 
 
+def option_row(option: SamplingOption) -> str:
+    values = f"{option.least:,} to {option.most:,}"
+    if option.choices or option.kind is bool:
+        values = ", ".join(f"`{choice}`" for choice in option.choices or (True, False))
+    return f"| `{option.name}` | {cell(option.meaning)} | {values} | {option.default} |"
+
+
 def describe_name(name: str, thing: Any) -> Iterator[str]:
     yield f"### {name}"
     is_class = isinstance(thing, type)
@@ -66,6 +74,9 @@ def describe_name(name: str, thing: Any) -> Iterator[str]:
     elif name not in RETURNED_ONLY and not (is_class and issubclass(thing, Exception)):
         yield f"`{name}{signature(thing)}`"
     yield summary(thing)
+    if thing is omni.Sampling:
+        head = ["| Option | Meaning | Values | Default |", "| --- | --- | --- | --- |"]
+        yield "\n".join([*head, *map(option_row, sampling_options())])
     rows = []
     for member, value in vars(thing).items() if is_class else ():
         function = getattr(value, "__func__", value)
@@ -150,7 +161,7 @@ def commands_page() -> Iterator[str]:
     yield table(shared["model"])
     yield "## Sampling flags"
     flags = ", ".join(row.split(" | ")[0].removeprefix("| ") for row in shared["sampling"])
-    yield f"{flags}. [Sessions](sessions.md#sampling) has their meanings and defaults."
+    yield f"{flags}. [Sampling](api.md#sampling) has their meanings and defaults."
 
 
 def pages() -> dict[Path, str]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from omni_cpp import Audio, Error, Event, Image, Reply, Speech, Video
 from omni_cpp.cli import common
-from omni_cpp.cli.interactive import Conversation
+from omni_cpp.cli.interactive import InteractiveChat
 from omni_cpp.cli.speech_file import SpeechFile
 from omni_cpp.media.pcm import NO_SAMPLES
 from omni_cpp.parts import Part
@@ -42,6 +42,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         )
     parser.add_argument("--think", action="store_true", help="reason first, on stderr")
     parser.add_argument("--max-tokens", type=int, metavar="N", help="default: 4096; -1 is no limit")
+    parser.add_argument(
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help="end the answer before this; may be repeated",
+    )
     common.add_conversation_flags(parser)
     common.add_model_flags(parser)
 
@@ -72,7 +78,7 @@ def run(options: Namespace) -> None:
         if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
             sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
         with common.load_model(options, speech=speak).session(**settings) as session:
-            Conversation(session, options, partial(_finish, options)).hold()
+            InteractiveChat(session, options, partial(_finish, options)).hold()
         return
     model = common.load_model(
         options,
@@ -91,7 +97,12 @@ def run(options: Namespace) -> None:
     try:
         with speech:  # saved first, since whoever reads stdout may have gone
             reply = model.chat(
-                parts, max_tokens=options.max_tokens, think=options.think, on_event=show, **settings
+                parts,
+                max_tokens=options.max_tokens,
+                think=options.think,
+                stop=options.stop,
+                on_event=show,
+                **settings,
             )
             speech.add(NO_SAMPLES)  # an empty reply replaces the file too
     finally:
@@ -124,7 +135,7 @@ def _finish(options: Namespace, reply: Reply) -> None:
     if options.json:
         names = ("text", "reasoning", "tokens", "speech_tokens", "reason")
         result = {name: getattr(reply, name) for name in names}
-        common.print_json(result | {"stats": asdict(reply.stats)})
+        common.print_json(result | {"stats": asdict(reply.stats), "usage": asdict(reply.usage)})
     else:
         print(flush=True)
     if reply.reason == "limit":

@@ -25,7 +25,7 @@ HELP = f"""\
 A line that ends in \\ goes on, and // starts a message with /. Ctrl-C stops a reply."""
 
 
-class Conversation:
+class InteractiveChat:
     def __init__(
         self, session: Session, options: Namespace, show: Callable[[Reply], object]
     ) -> None:
@@ -95,7 +95,9 @@ class Conversation:
         events: list[Event] = []
         try:
             with self._speech:
-                for event in session.generate(max_tokens=options.max_tokens, think=options.think):
+                for event in session.generate(
+                    max_tokens=options.max_tokens, think=options.think, stop=options.stop
+                ):
                     events.append(event)
                     if isinstance(event, Speech):
                         self._speech.add(event.samples)
@@ -106,7 +108,11 @@ class Conversation:
                 raise
             common.tell("\n(stopped)")
             return
-        self._show(Reply.from_events(events, session.stats, spoken=options.speak is not None))
+        self._show(
+            Reply.from_events(
+                events, session.stats, spoken=options.speak is not None, usage=session.usage
+            )
+        )
 
 
 def _read_message(is_typed: bool) -> str:

@@ -84,6 +84,13 @@ void bind_samplers(py::module_& module) {
   module.def("bad_tokens",
              [](const Runtime& runtime) { return runtime.model().special_tokens().bad; });
   module.def("text_candidates", &text_candidates);
+  module.def("sampling_values", [](Sampling sampling) {
+    std::map<std::string_view, double> values;
+    sampling.for_each([&](std::string_view name, const auto& value) {
+      if (value) values[name] = static_cast<double>(*value);
+    });
+    return values;
+  });
   // The logits that the rules leave, and the token that the model's backend picks.
   module.def("speech_draw", [](Runtime& runtime, std::vector<float> logits, const Tokens& history,
                                bool filtered, bool end_barred, int draw, uint32_t seed) {
