@@ -166,7 +166,8 @@ def test_bench(run):
     assert (
         " ".join(result["stages"]) == "vision audio prefill prefill_audio decode tts flow vocoder"
     )
-    assert " ".join(result["units"]) == "listen_audio listen_video speak_video"
+    assert " ".join(result["units"]) == "listen_audio listen_video speak_video speak_audio"
+    assert result["first_audio"]["ms"] > 0
     assert all(entry["ms"] > 0 for entry in [*result["stages"].values(), *result["units"].values()])
     assert all(entry["share"] > 0 for entry in result["stages"].values())
     assert result["threads"] == 1

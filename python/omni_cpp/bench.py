@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from itertools import cycle
 from statistics import median
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from omni_cpp import profile
 from omni_cpp._native import runtime
+from omni_cpp.errors import Error
 from omni_cpp.events import Speech, Stats
 from omni_cpp.media import Audio, Image
 from omni_cpp.model import Model
@@ -18,7 +20,7 @@ from omni_cpp.options import Sampling
 from omni_cpp.session import Session
 
 STAGES = ("vision", "audio", "prefill", "prefill_audio", "decode", "tts", "flow", "vocoder")
-UNITS = ("listen_audio", "listen_video", "speak_video")
+UNITS = ("listen_audio", "listen_video", "speak_video", "speak_audio")
 # A unit's pass has its markers, a second of sound, and perhaps a frame.
 DECODER_ROWS = {"prefill": 79, "prefill_audio": 13, "decode": 1}
 CACHED_ROWS = 1000
@@ -32,7 +34,8 @@ class Workload:
     def __init__(self, model: Model) -> None:
         random = np.random.default_rng(0)
         self.model = model
-        self.frame = Image(random.integers(0, 256, (448, 448, 3), np.uint8))
+        # They take turns, so that every second has a new picture to encode.
+        self.frames = cycle(map(Image, random.integers(0, 256, (2, 448, 448, 3), np.uint8)))
         self.sound = Audio(random.normal(0, 0.1, 16_000).astype(np.float32))
         self._decoder = runtime.DecoderPasses(model._native, 128)
 
@@ -55,11 +58,26 @@ class Workload:
 
     def unit(self, call: Session, name: str) -> Stats:
         """`name` is "listen" or "speak", and then "_audio" or "_video"."""
-        call.prefill(*([self.frame] if name.endswith("video") else []), self.sound)
+        call.prefill(*([next(self.frames)] if name.endswith("video") else []), self.sound)
         text = "<|speak|>1234<|chunk_eos|>" if name.startswith("speak") else "<|listen|>"
         for _ in call.generate(force_tokens=self.model.tokenize(text, special=True).tolist()):
             pass
         return call.stats
+
+    def first_audio(self, turns: Session) -> float:
+        """Seconds from the end of a spoken question to the first sample of its reply.
+
+        `turns` is a streaming session. As in a call, it has heard all but the question's last
+        second by the time that the question ends.
+        """
+        words = self.model.tokenize("1" * 40).tolist()
+        turns.prefill(self.sound, chunk=True)
+        start = time.perf_counter()
+        turns.prefill(self.sound, chunk=True, last=True)
+        for event in turns.generate(force_tokens=words):
+            if isinstance(event, Speech):
+                return time.perf_counter() - start
+        raise Error("the reply made no speech to time; try synthetic:full")
 
     def reply(self, first_window: int | None) -> Stats:
         """A streamed answer to a second of sound, as far as its first speech."""
@@ -93,14 +111,16 @@ def run(
             work.unit(call, "speak_audio")
         with profile.recording() as records:
             work.unit(call, "speak_video")
-        for name in ("speak_video", "speak_audio"):
+        for name in UNITS[2:]:
             units[name] = [work.unit(call, name) for _ in range(repeats)]
     for stage in set(STAGES) - set(DECODER_ROWS):
         seconds[stage] = [unit.stages[stage] for unit in units["speak_video"]]
         ops[stage] = [record for record in records if record.stage == stage]
 
     tell("a reply's first words")
-    work.reply(SHORT_WINDOW)  # the first reply alone touches new memory
+    with model.session("streaming", speak=True, seed=0) as turns:
+        work.first_audio(turns)  # the first reply alone touches new memory
+        first_audio = median(work.first_audio(turns) for _ in range(repeats))
     usual, short = ([work.reply(window) for _ in range(repeats)] for window in (None, SHORT_WINDOW))
     totals = {name: median(unit.total for unit in each) for name, each in units.items()}
     return {
@@ -110,6 +130,7 @@ def run(
         "gflop_per_s": {str(bits): round(rate / 1e9) for bits, rate in ceilings.multiply.items()},
         "stages": {name: _rates(median(seconds[name]), ops[name], ceilings) for name in STAGES},
         "units": {name: {"ms": _milliseconds(totals[name])} for name in UNITS},
+        "first_audio": {"ms": _milliseconds(first_audio)},
         "live": {name: total < 1 for name, total in totals.items()},
         "reply": {
             "first_text_ms": _median_milliseconds([each.first_text for each in usual]),

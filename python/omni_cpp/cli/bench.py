@@ -63,10 +63,10 @@ def _print(result: dict[str, Any]) -> None:
     for name, stage in result["stages"].items():
         print(f"{name:<14}{stage['ms']:>10.1f} ms{_rate(stage)}")
     print()
-    for name, unit in result["units"].items():
+    for name, unit in (result["units"] | {"first_audio": result["first_audio"]}).items():
         print(f"{name:<14}{unit['ms']:>10.1f} ms")
     text, sound, sooner = (f"{ms:.0f} ms" if ms else "none" for ms in result["reply"].values())
-    print(f"\nA streamed reply: first text {text}, first audio {sound}", end=" ")
+    print(f"\nA new session's reply: first text {text}, first audio {sound}", end=" ")
     print(f"({sooner} with --first-window {bench.SHORT_WINDOW})")
     for call, kind in (("voice", "audio"), ("video", "video")):
         if result["live"][f"speak_{kind}"]:
