@@ -1,4 +1,4 @@
-"""What only the tests need is in `_native.probe`, which the package that users get does not have."""
+"""What only the tests need is in `_native.probe`, which the released package does not have."""
 
 import re
 from pathlib import Path

@@ -65,7 +65,8 @@ class ReplyStream:
         self._input: LazyInput = options.pop("input")
         self._special, self._on_event = options.pop("special"), options.pop("on_event")
         self._reply_options = {name: options.pop(name) for name in _REPLY_OPTIONS & set(options)}
-        self._options = options | {"context": engine._context(options["context"], is_call=False)}
+        options["context"] = engine._context(options["context"], is_call=False)
+        self._options = options
         self._reads_aloud = "read_aloud" in self._reply_options
         self._scope = scope_of(cache_key)
         self._is_cached = is_cached  # whether a later request may continue this one

@@ -140,6 +140,7 @@ class AsyncSession:
     logits: Any = _forwarded("logits")
     tokens: list[int] = _forwarded("tokens")
     context_length: int = _forwarded("context_length")
+    max_unit_tokens: int = _forwarded("max_unit_tokens")
     transcript: list[Utterance] = _forwarded("transcript")
     stats: Stats = _forwarded("stats")
     usage: Usage = _forwarded("usage")

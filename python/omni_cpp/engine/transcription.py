@@ -15,7 +15,7 @@ from omni_cpp.events import Text, Usage
 from omni_cpp.media import Audio
 from omni_cpp.media.pauses import split_at_pauses
 from omni_cpp.media.pcm import RATE
-from omni_cpp.parts import Input
+from omni_cpp.parts import Input, Part
 
 if TYPE_CHECKING:
     from omni_cpp.engine.engine import Engine
@@ -80,7 +80,8 @@ async def transcribe(
                 yield Segment(piece.start / RATE, whole.duration, "", True, Usage())
                 return
             text, sound = "", Audio._of(whole.samples[piece])
-            async with ask([instruction, sound], ticket, tokens_left) as stream:
+            parts: list[Part] = [instruction, sound]
+            async with ask(parts, ticket, tokens_left) as stream:
                 async for event in stream:
                     if isinstance(event, Text):
                         more = event.text if text else _joined(transcript, event.text)

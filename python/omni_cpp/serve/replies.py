@@ -33,7 +33,7 @@ class Replies:
         engine, account = self._engine, _Account(self._metrics)
         context = min(engine.chat_context, request.max_context or engine.chat_context)
         with engine.ticket() as ticket:
-            options = request.options | {
+            options: dict[str, Any] = request.options | {
                 "ticket": ticket,
                 "context": context,
                 "on_event": account.note_event,

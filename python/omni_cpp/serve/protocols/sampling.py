@@ -12,18 +12,18 @@ from omni_cpp.options import Sampling, sampling_options
 # It multiplies a request's memory and time beyond what it was admitted for.
 NOT_FOR_CLIENTS = {"flow_steps"}
 
-Shape = TypeVar("Shape", bound=type[BaseModel])
+Shape = TypeVar("Shape", bound=BaseModel)
 
 
 def sampling_fields(
     leave_out: Collection[str] = (), **aliases: Sequence[str]
-) -> Callable[[Shape], Shape]:
+) -> Callable[[type[Shape]], type[Shape]]:
     """Gives a class a field for each option that it does not declare itself.
 
     `aliases` are a protocol's own names for an option, beside the library's.
     """
 
-    def add_to(shape: Shape) -> Shape:
+    def add_to(shape: type[Shape]) -> type[Shape]:
         added: dict[str, Any] = {}
         for option in sampling_options():
             name = option.name
@@ -34,14 +34,15 @@ def sampling_fields(
                 )
                 names = AliasChoices(*aliases.get(name, ()), name)
                 added[name] = (kind | None, Field(None, validation_alias=names, **bounds))
-        return create_model(shape.__name__, __base__=shape, **added)  # type: ignore[return-value]
+        return create_model(shape.__name__, __base__=shape, **added)
 
     return add_to
 
 
 def sampling_of(*layers: BaseModel | Sampling, **overrides: Any) -> Sampling:
     """What the layers have set, each over the one before."""
-    names, values = {option.name for option in sampling_options()}, {}
+    names = {option.name for option in sampling_options()}
+    values: dict[str, Any] = {}
     for layer in (*(vars(each) for each in layers), overrides):
         values |= {name: value for name, value in layer.items() if value is not None}
     return Sampling(**{name: values[name] for name in names & set(values)})

@@ -59,7 +59,6 @@ class RealtimeCall:
             session,
             Mailbox(payload.config.sample_rate),
             max_turn_tokens=payload.config.max_tokens,
-            max_unit_tokens=payload.config.sampling().max_unit_tokens or 20,
         )
         self._frames: Sequence[Media] = ()  # not decoded until it is clear that none replace them
         self._turn_id: str | None = None  # while the model speaks
