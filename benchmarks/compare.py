@@ -1,157 +1,264 @@
-"""Times each stage of `synthetic:full` and of its peers, in turn, and prints the ratios.
+"""Times `synthetic:full`, its peers and an earlier release in turn, and prints the ratios.
 
-It needs the extra `trained`, and 20 GB of memory.
+It needs the extra `trained`, and 14 GB of memory, or 22 GB with --release.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+import os
+import subprocess
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import chart
 import rivals
+import runner
 
-import omni_cpp as omni
-from omni_cpp import bench, profile
+from omni_cpp import bench
 from omni_cpp._native import runtime
-from omni_cpp.models import locate
+from omni_cpp.models import ALL_PARTS, cache, locate
 
-SOURCE = "synthetic:full"
-# The best peer for each stage, and the ratio to reach.
-TARGETS = {
-    "vision": ("PyTorch", 2),
-    "audio": ("PyTorch", 2),
-    "prefill": ("llama.cpp", 3),
-    "prefill_audio": ("llama.cpp", 3),
-    "decode": ("llama.cpp", 1.2),
-    "tts": ("llama.cpp", 2),
-    "flow": ("PyTorch, scaled", 2.5),
-    "vocoder": ("PyTorch, scaled", 1.5),
-}
-UNIT_STAGES = {
-    "listen_audio": ["audio", "prefill_audio"],
-    "listen_video": ["vision", "audio", "prefill"],
-    # <|speak|> and four tokens of text each take a pass.
-    "speak_video": ["vision", "audio", "prefill", *["decode"] * 5, "tts", "flow", "vocoder"],
-}
-DECODE_PASSES = 5
-ROUND_ROWS = 240  # that a round adds to the cache
-SETTLE_SECONDS = 0.1  # for the last runner's threads to stop spinning
+MEASURES = (*bench.STAGES, *runner.UNITS, "first_audio")
+PEERS = ("llama.cpp", "onnx-int8", "onnx-float32", "pytorch")
+# A peer whose first run takes this many times the best peer's is not run again for that stage.
+OUTPACED = 2
+SETTLE_SECONDS = 0.1  # for the last contender's threads to stop spinning
 
 
-class Race:
-    def __init__(self, threads: int, folder: Path, with_pytorch: bool) -> None:
-        self.threads = threads
-        self.work = bench.Workload(omni.Model.load(SOURCE, device="cpu", threads=threads))
-        self.saved_call = folder / "call"
-        with self.work.open_call(bench.CACHED_ROWS - ROUND_ROWS // 2) as call:
-            call.save(self.saved_call)
-        location = locate(SOURCE, None, ["decoder"])
-        assert location.decoder
-        speech = next(location.folder.glob("tts/*-tts-*.gguf"))
-        self.decoder = rivals.LlamaCpp(location.decoder, threads)
-        self.tts = rivals.LlamaCpp(rivals.write_speech_decoder(speech, folder / "tts"), threads)
-        self.pytorch = rivals.PyTorch(threads) if with_pytorch else None
-        self.ops: dict[str, list[profile.Record]] = {}
+class Times(defaultdict[str, list[float]]):
+    """Every time that was taken of each measure, in seconds."""
 
-    def warm_up(self) -> None:
-        self.theirs()
-        for stage in bench.DECODER_ROWS:
-            with profile.recording() as self.ops[stage]:
-                self.work.decoder_pass(stage)
-        with self.work.model.resume(self.saved_call) as call:
-            self._start_speaking(call)
-            with profile.recording() as records:
-                self.work.unit(call, "speak_video")
-        for stage in set(bench.STAGES) - set(bench.DECODER_ROWS):
-            self.ops[stage] = [each for each in records if each.stage == stage]
+    def __init__(self) -> None:
+        super().__init__(list)
 
-    def ours(self) -> dict[str, float]:
-        with self.work.model.resume(self.saved_call) as call:
-            self.work.unit(call, "listen_audio")
-            seconds = {name: self.work.unit(call, name).total for name in bench.UNITS[:2]}
-            self._start_speaking(call)
-            unit = self.work.unit(call, "speak_video")
-        seconds |= decoder_passes(self.work.decoder_pass)
-        return unit.stages | seconds | {"speak_video": unit.total}
+    def add(self, seconds: dict[str, float]) -> None:
+        for name, each in seconds.items():
+            self[name].append(each)
 
-    def theirs(self) -> dict[str, float]:
-        def decoder_pass(stage: str) -> float:
-            if stage != "decode":
-                self.decoder.clear()
-            return self.decoder.feed(bench.DECODER_ROWS[stage])
+    def ms(self, name: str) -> float:
+        return 1000 * median(self[name])
 
-        seconds = decoder_passes(decoder_pass) | {"tts": self.tts.speak()}
-        if self.pytorch:
-            time.sleep(SETTLE_SECONDS)
-            seconds |= {"vision": self.pytorch.vision(), "audio": self.pytorch.audio()}
-            scale = rivals.SCALED_AT / self.pytorch.product_rate()
-            seconds |= {stage: scale * each for stage, each in rivals.SCALED_SECONDS.items()}
+    def spread(self, name: str) -> float:
+        return (max(self[name]) - min(self[name])) / median(self[name])
+
+
+class Installation:
+    """One omni-cpp with its model loaded, in a process that runs runner.py."""
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self._process = process
+        self.times = Times()
+        self.about = self._answer()
+
+    def ask(self, step: str) -> dict[str, float]:
         time.sleep(SETTLE_SECONDS)
-        return seconds
+        print(step, file=self._process.stdin, flush=True)
+        return self._answer()
 
-    def floors(self) -> dict[str, float]:
-        ceilings = profile.Ceilings.measure(self.threads)
-        return {stage: ceilings.floor(ops)[0] for stage, ops in self.ops.items()}
-
-    def _start_speaking(self, call: omni.Session) -> None:
-        for _ in range(bench.WARM_SPEECH_UNITS):
-            self.work.unit(call, "speak_audio")
-
-
-def decoder_passes(run: Callable[[str], float]) -> dict[str, float]:
-    seconds = {stage: run(stage) for stage in ("prefill", "prefill_audio")}
-    return seconds | {"decode": median(run("decode") for _ in range(DECODE_PASSES))}
+    def _answer(self) -> dict[str, Any]:
+        assert self._process.stdout
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        raise SystemExit(f"runner.py ended with status {self._process.wait()}; is memory short?")
 
 
-def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
-    columns = defaultdict(list)
-    for each in rounds:
-        for name, seconds in each.items():
-            columns[name].append(1000 * seconds)
-    return {name: median(values) for name, values in columns.items()}
+@contextmanager
+def start(
+    options: argparse.Namespace, threads: int, release: Path | None = None
+) -> Iterator[Installation]:
+    name = f"{options.model.removeprefix('synthetic:')}-{'release' if release else 'current'}"
+    command = [sys.executable, runner.__file__, options.model, str(threads)]
+    with subprocess.Popen(
+        [*command, options.cache / f"{name}.session"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | ({"PYTHONPATH": str(release)} if release else {}),
+    ) as process:
+        installation = Installation(process)
+        package = Path(installation.about["package"])
+        if release and not package.parent.samefile(release):
+            raise SystemExit(f"{package} was imported in place of the release in {release}")
+        yield installation
 
 
-def report(ours: dict[str, float], theirs: dict[str, float], floors: dict[str, float]) -> None:
-    print("| Stage | Ours, ms | Best peer, ms | Ratio | Target | Share of the floor |")
-    print("| --- | ---: | --- | ---: | ---: | ---: |")
-    for stage, (peer, target) in TARGETS.items():
-        versus = " | |"
-        if stage in theirs:
-            versus = f"{theirs[stage]:,.0f} ({peer}) | {theirs[stage] / ours[stage]:.2f} | {target}"
-        print(f"| `{stage}` | {ours[stage]:,.0f} | {versus} | {floors[stage] / ours[stage]:.0%} |")
-    print("\n| Unit | ms | Its stages, ms | Excess |\n| --- | ---: | ---: | ---: |")
-    for unit, stages in UNIT_STAGES.items():
-        parts = sum(ours[stage] for stage in stages)
-        print(f"| `{unit}` | {ours[unit]:,.0f} | {parts:,.0f} | {ours[unit] / parts - 1:.0%} |")
+def make_peers(options: argparse.Namespace) -> Iterator[rivals.Peer]:
+    """They load what they need when they first run."""
+    location, threads = locate(options.model, None, ALL_PARTS), options.threads
+    assert location.decoder
+    files = rivals.Decoders(location.decoder, options.cache)
+    if options.ik_llama:
+        yield rivals.IkLlamaCpp(options.ik_llama, files, threads)
+    if "llama.cpp" not in options.without:
+        yield rivals.LlamaCpp(files, threads)
+    for kind in ("int8", "float32"):
+        if f"onnx-{kind}" not in options.without:
+            yield rivals.OnnxRuntime(kind, options.cache, threads)
+    if "pytorch" not in options.without:
+        yield rivals.PyTorch(threads)
+
+
+def run_peer(peer: rivals.Peer) -> dict[str, float]:
+    time.sleep(SETTLE_SECONDS)
+    return {stage: seconds for stage, seconds in peer.run().items() if stage in peer.stages}
+
+
+def qualify(peers: list[rivals.Peer]) -> dict[str, Times]:
+    """Runs each peer once, which warms it up. That run counts only where the peer drops out."""
+    results, best = {peer.name: Times() for peer in peers}, dict[str, float]()
+    firsts = []
+    for peer in peers:
+        tell(f"warming up {peer.name}")
+        firsts.append((peer, run_peer(peer)))
+        for stage, seconds in firsts[-1][1].items():
+            best[stage] = min(seconds, best.get(stage, seconds))
+        for earlier, first in firsts:
+            for stage in [each for each in earlier.stages if first[each] > OUTPACED * best[each]]:
+                results[earlier.name].add({stage: first[stage]})
+                earlier.drop(stage)
+    return results
+
+
+def race(options: argparse.Namespace) -> None:
+    peers = list(make_peers(options))
+    theirs, floors = qualify(peers), Times()
+    with ExitStack() as stack:
+        sides = []
+        for release in [None, options.release] if options.release else [None]:
+            tell(f"warming up {release or 'omni-cpp'}")
+            sides.append(stack.enter_context(start(options, options.threads, release)))
+            sides[-1].ask("warm_up")
+        for number in range(options.rounds):
+            tell(f"round {number + 1} of {options.rounds}")
+            for step in runner.STEPS:
+                for side in sides:
+                    side.times.add(side.ask(step))
+            floors.add(sides[0].ask("floors"))
+            for peer in peers:
+                theirs[peer.name].add(run_peer(peer))
+
+    ours, *release = (side.times for side in sides)
+    print(f"{sides[0].about['device']}, medians of {options.rounds} rounds\n")
+    bars = leads(ours, theirs)
+    report(ours, floors, release, {bar.stage: bar for bar in bars})
+    if theirs:
+        report_peers(theirs)
+    if options.chart and bars:
+        options.chart.write_text(chart.draw(bars), "utf-8")
+
+
+def leads(ours: Times, theirs: dict[str, Times]) -> list[chart.Bar]:
+    """Over the best peer, for each stage that has one."""
+    bars = []
+    for stage in bench.STAGES:
+        if found := [(times.ms(stage), name) for name, times in theirs.items() if stage in times]:
+            ms, name = min(found)
+            bars.append(chart.Bar(stage, ms / ours.ms(stage), name))
+    return bars
+
+
+def report(ours: Times, floors: Times, release: list[Times], bars: dict[str, chart.Bar]) -> None:
+    header = ["Ours, ms", "Spread", "Share of the ceiling", "Best peer, ms", "Ratio"]
+    rows = {}
+    for name in MEASURES:
+        ms, bar = ours.ms(name), bars.get(name)
+        row = rows[name] = [f"{ms:,.0f}", f"{ours.spread(name):.0%}"]
+        row.append(f"{floors.ms(name) / ms:.0%}" if name in floors else "")
+        row += [f"{bar.ratio * ms:,.0f} ({bar.peer})", f"{bar.ratio:.2f}"] if bar else ["", ""]
+        for old in release:
+            row += [f"{old.ms(name):,.0f}", f"{old.ms(name) / ms:.2f}"]
+    print_table(header + ["The release, ms", "Ratio"] * len(release), rows)
+
+
+def report_peers(theirs: dict[str, Times]) -> None:
+    def cell(times: Times, stage: str) -> str:
+        if stage not in times:
+            return ""
+        return f"{times.ms(stage):,.0f}" + (" (one run)" if len(times[stage]) == 1 else "")
+
+    rows = {stage: [cell(times, stage) for times in theirs.values()] for stage in bench.STAGES}
+    print()
+    print_table([f"{name}, ms" for name in theirs], {k: row for k, row in rows.items() if any(row)})
+
+
+def scale(options: argparse.Namespace) -> None:
+    """Ours alone on 1, 2, 4 and so on threads. One model is loaded at a time."""
+    counts = sorted({min(2**n, options.threads) for n in range(options.threads.bit_length() + 1)})
+    results = []
+    for threads in counts:
+        tell(f"threads: {threads}")
+        with start(options, threads) as side:
+            side.ask("warm_up")
+            for step in runner.STEPS * options.rounds:
+                side.times.add(side.ask(step))
+        results.append(side.times)
+    print(f"{side.about['device']}, medians of {options.rounds} rounds, in ms\n")
+    rows = {
+        name: [
+            f"{each.ms(name):,.0f} ({results[0].ms(name) / each.ms(name):.2f}×)" for each in results
+        ]
+        for name in MEASURES
+    }
+    print_table([f"Threads: {count}" for count in counts], rows)
+
+
+def prepare(options: argparse.Namespace) -> None:
+    for peer in make_peers(options):
+        peer.prepare()
+    for release in {None, options.release}:
+        with start(options, options.threads, release):
+            pass
+
+
+def print_table(header: list[str], rows: dict[str, list[str]]) -> None:
+    lines = [["Work", *header], ["---", *["---:"] * len(header)]]
+    for line in lines + [[f"`{name}`", *row] for name, row in rows.items()]:
+        print(f"| {' | '.join(line)} |")
+
+
+def tell(message: str) -> None:
+    print(time.strftime("%X"), message, file=sys.stderr, flush=True)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--rounds", type=int, default=3)
+    add("--threads", type=int, default=runtime.usable_cores())
+    add("--without", nargs="+", choices=PEERS, default=[], help="peers to leave out")
+    add("--ik-llama", type=Path, metavar="BUILD", help="a build of ik_llama.cpp, to race too")
+    add("--release", type=Path, metavar="FOLDER", help="holds an earlier omni_cpp, to race too")
+    add("--chart", type=Path, metavar="OUT.svg")
+    add("--model", choices=["synthetic:full", "synthetic:tiny"], default="synthetic:full")
+    add(
+        "--cache",
+        type=Path,
+        default=cache.cache_folder() / "benchmarks",
+        help="keeps the peers' files and the filled calls, 5 GB in all (default: %(default)s)",
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--prepare", action="store_true", help="fill the cache, and time nothing")
+    add("--scaling", action="store_true", help="time ours alone, from 1 thread up to --threads")
+    options = parser.parse_args()
+    if min(options.rounds, options.threads) < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    if options.release and not (options.release / "omni_cpp").is_dir():
+        parser.error(f"{options.release} has no omni_cpp; fill it with pip install --target")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--threads", type=int, default=runtime.usable_cores())
-    parser.add_argument("--no-pytorch", action="store_true", help="race llama.cpp alone")
-    parser.add_argument("--chart", type=Path, metavar="OUT.svg")
-    options = parser.parse_args()
-    with TemporaryDirectory() as folder:
-        race = Race(options.threads, Path(folder), not options.no_pytorch)
-        race.warm_up()
-        rounds = [(race.ours(), race.floors(), race.theirs()) for _ in range(options.rounds)]
-    ours, floors, theirs = (medians(list(each)) for each in zip(*rounds, strict=True))
-    print(f"{race.work.model.device}, medians of {options.rounds} rounds\n")
-    report(ours, theirs, floors)
-    if options.chart:
-        bars = [
-            chart.Bar(stage, theirs[stage] / ours[stage], peer)
-            for stage, (peer, _) in TARGETS.items()
-            if stage in theirs
-        ]
-        options.chart.write_text(chart.draw(bars), "utf-8")
+    options = parse_options()
+    options.cache.mkdir(parents=True, exist_ok=True)
+    (prepare if options.prepare else scale if options.scaling else race)(options)
 
 
 if __name__ == "__main__":
