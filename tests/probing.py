@@ -112,7 +112,7 @@ def load_compact(folder, *, device, precision="fast", decoder=True, **parts):
     """As on a card that is short of memory, however much this one has."""
     where = locate(folder, None, ["decoder"] * decoder)
     wanted = (parts.get(name, True) for name in ("vision", "audio", "speech"))
-    backend = runtime.Device(device, precision == "exact", 0)
+    backend = runtime.Device(device, precision == "exact", precision == "exact", 0)
     return omni.Model(
         probe.load_compact(backend, str(where.folder), str(where.decoder or ""), *wanted), where
     )

@@ -405,7 +405,9 @@ def test_faults_have_a_status_and_a_cause(c, handle, published, tmp_path):
     for name in ("a-F16.gguf", "a-Q8_0.gguf"):
         (tmp_path / name).symlink_to(decoder)
     odd_device = c.options("model_options", device="abacus")
+    odd_speech = c.options("model_options", speech_precision="rough")
     faults = {
+        "1: speech_precision .*rough": lambda: c.get("model", "model_load", published, odd_speech),
         "2: .*/no/model": lambda: c.get("model", "model_load", "/no/model", None),
         "2: .*0 of its 2 decoders": lambda: c.get("model", "model_load", tmp_path, None),
         "4: .*abacus": lambda: c.get("model", "model_load", published, odd_device),
@@ -443,6 +445,21 @@ def test_c_and_python_choose_one_decoder(c, tmp_path, names, quant, outcome):
     assert message == str(caught.value)
     cause = outcome if isinstance(outcome, str) else f"{outcome[0]}: it is empty"
     assert os.fsencode(cause).decode(errors="replace") in message
+
+
+def test_speech_has_a_precision_of_its_own(c, published):
+    def spoken(events):
+        return b"".join(each.samples.tobytes() for each in events if isinstance(each, omni.Speech))
+
+    options = c.options("model_options", device="cpu", speech_precision="exact")
+    session = c.open(c.get("model", "model_load", published, options), seed=0, speak=1)
+    c.prefill(session, "Hi")
+    got = spoken(c.generate(session, max_tokens=2))
+    for speech in ("exact", "fast"):
+        model = omni.Model.load(published, device="cpu", speech_precision=speech)
+        with model.session(seed=0, speak=True) as twin:
+            twin.prefill("Hi")
+            assert (spoken(twin.generate(max_tokens=2)) == got) == (speech == "exact")
 
 
 def test_a_split_decoder(c, tiny_folder, tiny, tmp_path):

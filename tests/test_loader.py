@@ -268,7 +268,7 @@ def test_no_missing_tensor_goes_unnoticed(folder, tiny_folder, original, name):
     data = (tiny_folder / name).read_bytes()
     (folder / name).unlink()
     (folder / name).write_bytes(data)
-    device, parts = runtime.Device("cpu", True, 1), only(name)
+    device, parts = runtime.Device("cpu", True, True, 1), only(name)
     decoder = str(folder / DECODER) if name == DECODER else ""
     flags = parts["vision"], parts["audio"], parts["speech"], False
     with (folder / name).open("r+b", buffering=0) as file:

@@ -166,16 +166,19 @@ def test_the_templates_are_counted_exactly_without_the_vocabulary(mode):
     assert plans[0] == plans[1]
 
 
-@pytest.mark.parametrize("precision", ["fast", "exact"])
-def test_a_sessions_memory(model_of, tiny_folder, precision):
-    native = model_of("tiny", precision)._native
+@pytest.mark.parametrize(
+    ("precision", "speech"), [("fast", None), ("exact", None), ("fast", "exact"), ("exact", "fast")]
+)
+def test_a_sessions_memory(tiny_folder, precision, speech):
+    precisions = {"precision": precision, "speech_precision": speech}
+    native = omni.Model.load(tiny_folder, device="cpu", **precisions)._native
     for mode, speak in (("chat", False), ("duplex", False), ("duplex", True)):
         voice = omni.Voice([0] * 500, np.zeros((1000, 80)), np.ones(192))  # as it assumes
-        options = {"mode": mode, "speak": speak, "precision": precision, "voice": voice}
+        options = {"mode": mode, "speak": speak, "voice": voice, **precisions}
         memory = omni.plan(duration=1, model=tiny_folder, context=777, **options).memory
         held = runtime.session_bytes(native, 777, mode == "duplex", speak)
         assert memory.cache + memory.state == held
-        loaded = omni.Model.load(tiny_folder, device="cpu", precision=precision, speech=speak)
+        loaded = omni.Model.load(tiny_folder, device="cpu", speech=speak, **precisions)
         assert memory.weights == loaded._native.weight_bytes
 
 

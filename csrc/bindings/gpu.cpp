@@ -17,12 +17,14 @@ void bind_gpu(py::module_ module) {
     const cuda::Card& card = device.gpu()->card();
     return std::tuple(device.description(), card.free_bytes(), card.total_bytes());
   });
-  module.def("plan_memory", [](std::string_view device, bool exact, const std::string& folder,
-                               const std::string& decoder, bool eight_bit_cache, int context,
-                               std::optional<size_t> room) {
+  module.def("plan_memory", [](std::string_view device, bool exact, bool exact_speech,
+                               const std::string& folder, const std::string& decoder,
+                               bool eight_bit_cache, int context, std::optional<size_t> room) {
     const WithoutGil others_run;
+    const Precisions precisions(exact ? Precision::kExact : Precision::kFast,
+                                exact_speech ? Precision::kExact : Precision::kFast);
     const MemoryPlan plan =
-        plan_memory(*Device::stand_in(device, exact ? Precision::kExact : Precision::kFast),
+        plan_memory(*Device::stand_in(device, precisions),
                     {.folder = folder, .decoder = decoder, .eight_bit_cache = eight_bit_cache},
                     room.value_or(SIZE_MAX), context);
     return std::tuple(plan.weights, plan.working, plan.voice, plan.session,

@@ -21,9 +21,12 @@ void bind_model(py::module_& module) {
         return tensor ? to_array(tensor->values()).reshape(tensor->shape) : Array<float>(0);
       });
   py::class_<Device, std::shared_ptr<Device>>(module, "Device")
-      .def(py::init([](std::string_view name, bool exact, int threads) {
+      .def(py::init([](std::string_view name, bool exact, bool exact_speech, int threads) {
         const WithoutGil others_run;
-        return open_device(name, exact ? Precision::kExact : Precision::kFast, threads);
+        const auto precision = [](bool is_exact) {
+          return is_exact ? Precision::kExact : Precision::kFast;
+        };
+        return open_device(name, {precision(exact), precision(exact_speech)}, threads);
       }))
       .def_property_readonly("notice", &Device::notice);
   py::class_<Runtime, std::shared_ptr<Runtime>>(module, "Model")

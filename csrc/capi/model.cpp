@@ -30,6 +30,15 @@ fs::path find_decoder(const fs::path& folder, const char* wanted) {
   return folder / files.front();
 }
 
+Precisions to_precisions(const omni_model_options& options) {
+  const Precision all = options.exact > 0 ? Precision::kExact : Precision::kFast;
+  if (!options.speech_precision) return all;
+  const std::string_view speech = options.speech_precision;
+  OMNI_CHECK(speech == "fast" || speech == "exact", "speech_precision cannot be '", speech,
+             "'; choose from fast, exact");
+  return {all, speech == "exact" ? Precision::kExact : Precision::kFast};
+}
+
 }  // namespace
 
 void omni_model_options_init(omni_model_options* options, size_t size) {
@@ -49,8 +58,7 @@ omni_status omni_model_load(const char* path, const omni_model_options* given, o
                                 .audio = options.audio != 0,
                                 .speech = options.speech != 0,
                                 .eight_bit_cache = options.eight_bit_cache > 0};
-    auto device = open_device(options.device ? options.device : "auto",
-                              options.exact > 0 ? Precision::kExact : Precision::kFast,
+    auto device = open_device(options.device ? options.device : "auto", to_precisions(options),
                               unless_default<int>(options.threads).value_or(0));
     if (!device->notice().empty()) log(OMNI_LOG_WARNING, device->notice());
     auto handle = std::make_unique<omni_model>();

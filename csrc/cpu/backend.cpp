@@ -51,7 +51,7 @@ bool run_tuned(const Machine&, const auto&, Stream&) { return false; }
 class CpuStream final : public Stream {
  public:
   CpuStream(Backend& backend, const Kernels* kernels, ThreadPool& pool, Precision precision)
-      : Stream(backend), pool_(pool) {
+      : Stream(backend, precision), pool_(pool) {
     if (kernels) machine_.emplace(Machine{*kernels, pool, precision});
   }
 
@@ -63,6 +63,7 @@ class CpuStream final : public Stream {
 
  private:
   void issue(const Op& op) override {
+    if (machine_) machine_->precision = precision;
     profiler::time(machine_ ? &*machine_ : nullptr, op, [&] { dispatch(op); });
   }
 
@@ -90,12 +91,11 @@ class CpuBackend final : public Backend {
                      pool_.size() > 1 ? " threads)" : " thread)");
   }
   size_t free_bytes() const override { return available_memory(); }
-  DType cache_dtype() const override { return cpu::cache_dtype(precision_); }
   Buffer allocate(size_t bytes) override { return allocate_pages(bytes); }
   void expect_sparse_use(std::span<std::byte> pages) override { use_small_pages(pages); }
 
-  Matrix pack(const MatrixSource& source, Arena& arena) override {
-    return kernels_ ? cpu::pack({*kernels_, pool_, precision_}, source, arena)
+  Matrix pack(const MatrixSource& source, Precision precision, Arena& arena) override {
+    return kernels_ ? cpu::pack({*kernels_, pool_, precision}, source, arena)
                     : reference::pack(source, arena);
   }
   std::unique_ptr<Stream> open_stream() override {

@@ -36,10 +36,6 @@ inline int divide_up(int64_t count, int step) {
 // The fewest rows of this length that are worth handing to another thread.
 inline int row_grain(int columns) { return divide_up(8192, columns + 1); }
 
-inline DType cache_dtype(Precision precision) {
-  return precision == Precision::kExact ? DType::kF32 : DType::kF16;
-}
-
 // Of a source whose parts have one type. It has no `data` yet.
 PackedPart plan_part(const Kernels& kernels, Precision precision, const MatrixSource& source);
 Matrix pack(const Machine& machine, const MatrixSource& source, Arena& arena);

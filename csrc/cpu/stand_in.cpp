@@ -26,19 +26,20 @@ class StandIn final : public Backend {
 
   std::string description() const override { return "a stand-in"; }
   size_t free_bytes() const override { return SIZE_MAX; }
-  DType cache_dtype() const override { return cpu::cache_dtype(precision_); }
   Buffer allocate(size_t) override {
     return {Buffer(), reinterpret_cast<std::byte*>(Arena::kAlignment)};  // never read or written
   }
 
-  Matrix pack(const MatrixSource& source, Arena& arena) override {
+  Matrix pack(const MatrixSource& source, Precision precision, Arena& arena) override {
     for (const MatrixSource& run : source.split_by_type()) {
       const size_t stored = run.outputs() * byte_size(run.parts[0].dtype, run.taps * run.inputs);
-      arena.bytes(kernels_ ? plan_part(*kernels_, precision_, run).bytes() : stored);
+      arena.bytes(kernels_ ? plan_part(*kernels_, precision, run).bytes() : stored);
     }
     return {source.outputs(), source.taps, source.inputs};
   }
-  std::unique_ptr<Stream> open_stream() override { return std::make_unique<IdleStream>(*this); }
+  std::unique_ptr<Stream> open_stream() override {
+    return std::make_unique<IdleStream>(*this, precision_);
+  }
 
  private:
   const Kernels* kernels_ = kernels_for(default_isa());

@@ -159,6 +159,8 @@ Clock::duration Executor::run_batch(Worker& worker, const Batch& batch) {
 
   Stream& s = *worker.stream;
   const StopRequest* const outer = std::exchange(s.should_stop, &between_ops);
+  const Precision outer_precision =
+      std::exchange(s.precision, model_->device().precision(first.work->stage));
   const Clock::time_point start = Clock::now();
   std::exception_ptr failure;
   try {
@@ -175,6 +177,7 @@ Clock::duration Executor::run_batch(Worker& worker, const Batch& batch) {
     failure = std::current_exception();
   }
   s.should_stop = outer;
+  s.precision = outer_precision;
   for (const Entry& entry : batch.entries())
     entry.job->waiting_.failure = failure ? failure : entry.work->failure;
   return Clock::now() - start - overtaken;

@@ -52,8 +52,8 @@ cuda::Gpu::Options parse_gpu(std::string_view name) {
 
 }  // namespace
 
-Device::Device(std::string_view name, Precision precision, int threads)
-    : precision_(precision), threads_(threads) {
+Device::Device(std::string_view name, Precisions precisions, int threads)
+    : precisions_(precisions), threads_(threads) {
   OMNI_CHECK(threads >= 0 && threads <= kMaxThreads, "threads is ", threads, "; use 1 to ",
              kMaxThreads);
   name = place_parts(name);
@@ -68,7 +68,7 @@ Device::Device(std::string_view name, Precision precision, int threads)
       notice_ = join_text("running on the CPU, since ", error.what());
     }
   }
-  if (!gpu_ || !placed_parts_.empty()) cpu_ = cpu::make_backend({precision, threads});
+  if (!gpu_ || !placed_parts_.empty()) cpu_ = cpu::make_backend({precisions.others, threads});
 }
 
 std::string_view Device::place_parts(std::string_view name) {
@@ -89,7 +89,7 @@ std::string_view Device::place_parts(std::string_view name) {
 
 void Device::open_gpu(std::string_view name) {
   cuda::Gpu::Options options = parse_gpu(name);
-  options.precision = precision_;
+  options.precision = precisions_.others;
   options.threads = threads_;
   auto gpu = std::make_shared<cuda::Gpu>(options);
   if (!cuda::check_once(*gpu))
@@ -100,13 +100,13 @@ void Device::open_gpu(std::string_view name) {
 
 void Device::become_stand_in(int multiprocessors) {
   const cuda::CardInfo card = {.name = "a stand-in", .multiprocessors = multiprocessors};
-  if (multiprocessors > 0) gpu_ = std::make_shared<cuda::Gpu>(card, precision_);
-  cpu_ = cpu::make_stand_in(precision_);
+  if (multiprocessors > 0) gpu_ = std::make_shared<cuda::Gpu>(card, precisions_.others);
+  cpu_ = cpu::make_stand_in(precisions_.others);
   is_stand_in_ = true;
 }
 
-std::shared_ptr<Device> Device::stand_in(std::string_view name, Precision precision) {
-  auto device = std::make_shared<Device>(Device(precision));
+std::shared_ptr<Device> Device::stand_in(std::string_view name, Precisions precisions) {
+  auto device = std::make_shared<Device>(Device(precisions));
   name = device->place_parts(name);
   if (name != "cpu") parse_gpu(name);
   device->become_stand_in(name == "cpu" ? 0 : kUsualMultiprocessors);
@@ -120,7 +120,7 @@ std::shared_ptr<Device> Device::stand_in() const {
 }
 
 std::shared_ptr<Device> Device::second_choice() const {
-  return is_automatic_ ? open_device("cpu", precision_, threads_) : nullptr;
+  return is_automatic_ ? open_device("cpu", precisions_, threads_) : nullptr;
 }
 
 Backend& Device::backend(Stage stage) const { return is_on_gpu(stage) ? *gpu_ : *cpu_; }

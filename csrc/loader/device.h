@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "ops/backend.h"
 
@@ -19,14 +20,22 @@ inline constexpr std::array kStageNames = {"vision", "audio", "prefill", "decode
 // one window of speech becomes sound while the next is drawn.
 enum StreamId { kCpuStream, kGpuStream, kToken2WavStream, kStreamCount };
 
+// Speech, which is the TTS decoder and Token2Wav, may differ from the other networks.
+struct Precisions {
+  Precisions(Precision all, std::optional<Precision> speech = {})
+      : others(all), speech(speech.value_or(all)) {}
+
+  Precision others, speech;
+};
+
 class Device {
  public:
   // `name` is "auto", "cpu", "cuda", "cuda:N" or "cuda-emulator", and then any parts that stay on
   // the CPU, as in "cuda,vision=cpu". With 0 threads, the CPU takes all that it may.
-  Device(std::string_view name, Precision precision, int threads);
+  Device(std::string_view name, Precisions precisions, int threads);
 
   // These run nothing and need no driver, but count the memory that calls would take.
-  static std::shared_ptr<Device> stand_in(std::string_view name, Precision precision);
+  static std::shared_ptr<Device> stand_in(std::string_view name, Precisions precisions);
   std::shared_ptr<Device> stand_in() const;
 
   // What takes over if the model does not fit the GPU. Null unless the GPU was "auto"'s choice.
@@ -41,7 +50,10 @@ class Device {
   const cuda::Gpu* gpu() const { return gpu_.get(); }
   bool is_stand_in() const { return is_stand_in_; }
   bool is_automatic() const { return is_automatic_; }
-  Precision precision() const { return precision_; }
+  // Whoever runs a stage gives its stream this precision first.
+  Precision precision(Stage stage) const {
+    return stage >= Stage::kTts ? precisions_.speech : precisions_.others;
+  }
 
   // Such as "cuda:0 (NVIDIA H100), with vision on cpu (avx2, 4 threads)".
   std::string description() const;
@@ -49,7 +61,7 @@ class Device {
   const std::string& notice() const { return notice_; }
 
  private:
-  explicit Device(Precision precision) : precision_(precision) {}
+  explicit Device(Precisions precisions) : precisions_(precisions) {}
 
   // Returns the name before the placements.
   std::string_view place_parts(std::string_view name);
@@ -57,7 +69,7 @@ class Device {
   // With no multiprocessors, it has no GPU.
   void become_stand_in(int multiprocessors);
 
-  Precision precision_;
+  Precisions precisions_;
   int threads_ = 0;
   bool is_automatic_ = false, is_stand_in_ = false;
   std::shared_ptr<cuda::Gpu> gpu_;
@@ -66,9 +78,9 @@ class Device {
   std::string placed_parts_, notice_;
 };
 
-inline std::shared_ptr<Device> open_device(std::string_view name, Precision precision,
+inline std::shared_ptr<Device> open_device(std::string_view name, Precisions precisions,
                                            int threads) {
-  return std::make_shared<Device>(name, precision, threads);
+  return std::make_shared<Device>(name, precisions, threads);
 }
 
 }  // namespace omni

@@ -115,7 +115,7 @@ Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const 
   std::optional<Stage> on_cpu;
   for (const auto& [file, stage] : stages) {
     if (!file || device_->is_on_gpu(stage)) continue;
-    bytes += resident_bytes(*file, device_->precision() == Precision::kFast);
+    bytes += resident_bytes(*file, device_->precision(stage) == Precision::kFast);
     on_cpu = stage;
   }
   if (on_cpu && bytes > backend(*on_cpu).free_bytes()) {
@@ -137,6 +137,7 @@ Model::Model(std::shared_ptr<Device> device, const ModelOptions& options, const 
   // The small parts go first, so that a wrong file is reported before the decoder has loaded.
   const auto weights = [&](const GgufFile* file) {
     const StreamId id = device_->stream(stages.at(file));
+    streams[id]->precision = device_->precision(stages.at(file));
     return nn::Weights(*file, *streams[id], *weights_[id]);
   };
   const auto compacted = [&](const GgufFile* file, Compaction from, Tolerance otherwise) {

@@ -53,6 +53,7 @@ class Rehearsal {
  private:
   void on(Stage stage, FunctionRef<void(Stream&)> pass) {
     Stream& s = *streams_[model_.device().stream(stage)];
+    s.precision = model_.device().precision(stage);
     const ScratchScope scope(s);
     pass(s);
     s.synchronize();
@@ -142,7 +143,11 @@ MemoryPlan rehearse(const Device& device, const ModelOptions& options, int conte
 // The options that are still to be had, the cheapest in speed and accuracy first.
 std::string cures(const Device& device, const ModelOptions& options, bool for_session) {
   std::string list = "close other programs";
-  if (device.precision() == Precision::kExact) list += ", use precision=\"fast\"";
+  if (device.precision(Stage::kDecode) == Precision::kExact) {
+    list += ", use precision=\"fast\"";
+  } else if (options.speech && device.precision(Stage::kTts) == Precision::kExact) {
+    list += ", use speech_precision=\"fast\"";
+  }
   if (for_session && !options.eight_bit_cache) list += ", use cache=\"8-bit\"";
   list += for_session ? ", ask for a smaller context" : ", use a smaller quantization";
   list +=
@@ -201,7 +206,7 @@ MemoryPlan plan_memory(const Device& device, const ModelOptions& options, size_t
   MemoryPlan plan = rehearse(device, options, context, stop);
   ModelOptions tried = options;
   for (const Compaction more : {Compaction::kTowers, Compaction::kTowersAndFlow}) {
-    if (plan.total() <= room || device.precision() == Precision::kExact) break;
+    if (plan.total() <= room || device.precision(Stage::kVision) == Precision::kExact) break;
     tried.compaction = more;
     const MemoryPlan other = rehearse(device, tried, context, stop);
     if (other.weights < plan.weights) plan = other;

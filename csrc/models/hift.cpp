@@ -128,6 +128,7 @@ Tensor Vocoder::filter(Stream& s, Tensor mel, Tensor source) const {
   s.run(op::Stft{spectrum, source});
   Tensor x = input_(s, mel, {.padding = input_.same()});
   for (const Stage& stage : stages_) x = upsample(s, stage, x, spectrum);
+  s.tap("vocoder.upsampled", x);
   const Tensor wave = s.scratch(mel.rows, op::kFrameSamples);
   s.run(op::InverseStft{
       wave, output_(s, x, {.padding = output_.same(), .before = {Activation::kLeakyRelu, 0.01f}})});

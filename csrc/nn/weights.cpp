@@ -24,7 +24,7 @@ CacheLayout Weights::cache_layout(int layers, int heads, int width) const {
     file.reject("a width of ", width, " does not make ", heads, " heads of at most ",
                 reference::kMaxHeadSize);
   }
-  return {stream.backend().cache_dtype(), layers, heads, width / heads};
+  return {cache_dtype(stream.precision), layers, heads, width / heads};
 }
 
 void Weights::require_taken(std::initializer_list<std::string_view> prefixes) const {
@@ -79,7 +79,7 @@ Linear Weights::fused(const std::vector<Part>& parts, int inputs) const {
     }
     source.parts.push_back({.dtype = stored.dtype, .count = stored.shape[0], .tensor = &stored});
   }
-  Linear layer = {stream.backend().pack(source, arena_)};
+  Linear layer = {stream.pack(source, arena_)};
   if (!bias.empty()) {
     bias.resize(source.outputs());
     layer.bias = keep(bias, bias.size()).data;
@@ -125,7 +125,7 @@ Linear Weights::transposed_convolution(const std::string& name, int inputs, int 
 Linear Weights::from_values(std::span<const float> values, int inputs, int taps) const {
   const StoredRows rows = {DType::kF32, std::as_bytes(values).data(),
                            static_cast<int>(values.size() / taps / inputs)};
-  return {stream.backend().pack({{rows}, inputs, taps, tolerance_}, arena_)};
+  return {stream.pack({{rows}, inputs, taps, tolerance_}, arena_)};
 }
 
 Tensor Weights::keep(std::span<const float> values, int columns) const {

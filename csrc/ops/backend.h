@@ -18,6 +18,11 @@ namespace omni {
 
 enum class Precision { kExact, kFast };
 
+// Of keys and values, on every backend.
+constexpr DType cache_dtype(Precision precision) {
+  return precision == Precision::kExact ? DType::kF32 : DType::kF16;
+}
+
 // The narrowest arithmetic that a product bears in `fast`. In `exact` all are float32.
 // Weights that are stored quantized always meet 8-bit activations in `fast`.
 // kEightBits has a scale for each 32 values, and kCoarseEightBits may have fewer.
@@ -57,20 +62,24 @@ class Backend : public Allocator {
   // Such as "cpu (avx2, 4 threads)".
   virtual std::string description() const = 0;
   virtual size_t free_bytes() const = 0;
-  virtual DType cache_dtype() const = 0;
 
-  // `source` need not outlive the call.
-  virtual Matrix pack(const MatrixSource& source, Arena& arena) = 0;
+  // `source` need not outlive the call. The matrix is for ops that are issued in `precision`.
+  virtual Matrix pack(const MatrixSource& source, Precision precision, Arena& arena) = 0;
+  // It starts in the precision that the backend was made with.
   virtual std::unique_ptr<Stream> open_stream() = 0;
 };
 
 // Ops run in order, perhaps later than they are issued. One thread at a time uses a stream.
 class Stream {
  public:
-  explicit Stream(Backend& backend) : backend_(backend), scratch_(backend, 32 << 20) {}
+  Stream(Backend& backend, Precision precision)
+      : precision(precision), backend_(backend), scratch_(backend, 32 << 20) {}
   virtual ~Stream() = default;
 
   Backend& backend() const { return backend_; }
+  Matrix pack(const MatrixSource& source, Arena& arena) {
+    return backend_.pack(source, precision, arena);
+  }
   Arena& scratch() { return scratch_; }
   Tensor scratch(int rows, int columns) { return scratch_.tensor(rows, columns); }
 
@@ -123,6 +132,8 @@ class Stream {
     if (observer) observer(name, x);
   }
 
+  // Of the ops that are issued next. Networks of both precisions may take turns on one stream.
+  Precision precision;
   std::function<void(std::string_view, Tensor)> observer;
   // Asked before each op, if set.
   const std::function<bool()>* should_stop = nullptr;

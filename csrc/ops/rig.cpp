@@ -37,13 +37,12 @@ class ReferenceStream final : public Stream {
 class ReferenceBackend final : public Backend {
   std::string description() const override { return "cpu (reference)"; }
   size_t free_bytes() const override { return SIZE_MAX; }
-  DType cache_dtype() const override { return DType::kF32; }
   Buffer allocate(size_t bytes) override { return allocate_on_heap(bytes); }
-  Matrix pack(const MatrixSource& source, Arena& arena) override {
+  Matrix pack(const MatrixSource& source, Precision, Arena& arena) override {
     return reference::pack(source, arena);
   }
   std::unique_ptr<Stream> open_stream() override {
-    return std::make_unique<ReferenceStream>(*this);
+    return std::make_unique<ReferenceStream>(*this, Precision::kExact);
   }
 };
 
@@ -81,7 +80,7 @@ const Matrix* Rig::matrix(const std::vector<std::pair<DType, int>>& parts, int i
     quantize(dtype, weights, stored.emplace_back(byte_size(dtype, weights.size())).data());
     source.parts.push_back({dtype, stored.back().data(), outputs});
   }
-  return matrices_.emplace_back(std::make_unique<Matrix>(backend_.pack(source, weights_))).get();
+  return matrices_.emplace_back(std::make_unique<Matrix>(stream_->pack(source, weights_))).get();
 }
 
 std::byte* Rig::cache(const CacheLayout& layout, int capacity) {

@@ -17,7 +17,7 @@ constexpr size_t kStagingBytes = 8 << 20;
 class GpuStream final : public Stream {
  public:
   GpuStream(Gpu& gpu, std::shared_ptr<Card> card, std::shared_ptr<const Kernels> kernels)
-      : Stream(gpu),
+      : Stream(gpu, gpu.precision),
         card_(std::move(card)),
         kernels_(std::move(kernels)),
         staging_(card_->allocate_pinned(kStagingBytes)),
@@ -81,6 +81,7 @@ class GpuStream final : public Stream {
  private:
   void issue(const Op& op) override {
     ScratchScope scope(*this);
+    dispatch_.precision = precision;
     std::visit(dispatch_, op);
   }
 
@@ -95,7 +96,7 @@ class GpuStream final : public Stream {
   Buffer staging_;  // its release waits for the card, so the kernels outlive their launches
   size_t staged_bytes_ = 0;
   Queue queue_;
-  const Dispatch dispatch_;
+  Dispatch dispatch_;
 };
 
 }  // namespace
@@ -125,8 +126,8 @@ std::string Gpu::description() const {
   return join_text("cuda:", card_->info().index, " (", card_->info().name, ")");
 }
 
-Matrix Gpu::pack(const MatrixSource& source, Arena& arena) {
-  return cuda::pack(*card_, pool_, precision, source, arena);
+Matrix Gpu::pack(const MatrixSource& source, Precision wanted, Arena& arena) {
+  return cuda::pack(*card_, pool_, wanted, source, arena);
 }
 
 std::unique_ptr<Stream> Gpu::open_stream() {

@@ -26,18 +26,15 @@ class Gpu final : public Backend {
 
   std::string description() const override;
   size_t free_bytes() const override { return card_->free_bytes(); }
-  DType cache_dtype() const override {
-    return precision == Precision::kExact ? DType::kF32 : DType::kF16;
-  }
   Buffer allocate(size_t bytes) override { return card_->allocate(bytes); }
-  Matrix pack(const MatrixSource& source, Arena& arena) override;
+  Matrix pack(const MatrixSource& source, Precision wanted, Arena& arena) override;
   std::unique_ptr<Stream> open_stream() override;
 
   const Card& card() const { return *card_; }
   // Runs each wrapped instruction once, on the operands of one warp, which are ProbeLanes.
   void probe(std::span<std::byte> lanes);
 
-  // What later matrices and streams assume. A check changes them to reach every kernel with small
+  // What later streams assume. A check changes them to reach every kernel with small
   // inputs.
   Precision precision;
   int multiprocessors;

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from omni_cpp._native import gpu, runtime
 from omni_cpp.errors import DeviceError, Error
 from omni_cpp.models import OFFICIAL, locate
-from omni_cpp.options import choose
+from omni_cpp.options import choose, decide_exact
 
 _MAX_CONTEXT = 1 << 20
 
@@ -50,7 +50,7 @@ def check(device: str = "cuda") -> Check:
         built_for = gpu.built_for(emulated)
     has_driver = built_for is not None if emulated else gpu.has_driver()
     try:
-        return Check(built_for, has_driver, *gpu.describe(runtime.Device(device, False, 1)))
+        return Check(built_for, has_driver, *gpu.describe(runtime.Device(device, False, False, 1)))
     except Error as error:
         return Check(built_for, has_driver, problem=str(error))
 
@@ -61,6 +61,7 @@ def plan_memory(
     quant: str | None = None,
     device: str = "cuda",
     precision: str = "fast",
+    speech_precision: str | None = None,
     cache: str = "auto",
     context: int = 4096,
     card_bytes: int | None = None,
@@ -69,7 +70,7 @@ def plan_memory(
 
     The plan is compact if it would otherwise not fit in `card_bytes`, and may still exceed them.
     """
-    exact = choose("precision", precision, {"fast": False, "exact": True})
+    exact = decide_exact(precision, speech_precision)
     small_cache = choose("cache", cache, {"auto": False, "8-bit": True})
     if not (isinstance(context, int) and 1 <= context <= _MAX_CONTEXT):
         raise Error(f"context cannot be {context!r}; use 1 to {_MAX_CONTEXT} tokens")
@@ -78,4 +79,4 @@ def plan_memory(
     where = locate(source, quant, ["decoder", "vision", "audio", "speech"])
     folder, file = os.fsencode(where.folder), os.fsencode(where.decoder or "")
     room = None if card_bytes is None else int(card_bytes)
-    return MemoryPlan(*gpu.plan_memory(device, exact, folder, file, small_cache, context, room))
+    return MemoryPlan(*gpu.plan_memory(device, *exact, folder, file, small_cache, context, room))

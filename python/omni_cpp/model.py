@@ -20,7 +20,7 @@ from omni_cpp.media import Audio, Image
 from omni_cpp.media.budget import Budget
 from omni_cpp.media.speech import as_speech
 from omni_cpp.models import OFFICIAL, Location, locate
-from omni_cpp.options import Sampling, Window, choose, decide_seed, fill, utf8
+from omni_cpp.options import Sampling, Window, choose, decide_exact, decide_seed, fill, utf8
 from omni_cpp.parts import Input, image_part, to_history
 from omni_cpp.session import Session
 from omni_cpp.voice import Voice
@@ -50,6 +50,7 @@ class Model:
         device: str = "auto",
         threads: int | None = None,
         precision: str = "fast",
+        speech_precision: str | None = None,
         vision: bool = True,
         audio: bool = True,
         speech: bool = True,
@@ -60,15 +61,15 @@ class Model:
 
         `quant` picks among several decoders, Q4_K_M by default. `revision` is a branch, tag or
         commit of the repository. `lora` is a PEFT adapter's folder or repository, which is merged
-        once into the cache. `precision` is "fast" or "exact". A part that is switched off is
-        neither fetched nor loaded. With `cache="8-bit"` the decoder's keys and values take about
-        half the memory.
+        once into the cache. `precision` is "fast" or "exact", and `speech_precision` overrides it
+        for the TTS decoder and Token2Wav. A part that is switched off is neither fetched nor
+        loaded. With `cache="8-bit"` the decoder's keys and values take about half the memory.
         """
-        exact = choose("precision", precision, {"fast": False, "exact": True})
+        exact = decide_exact(precision, speech_precision)
         small_cache = choose("cache", cache, {"auto": False, "8-bit": True})
         if not (threads is None or (isinstance(threads, int | np.integer) and 0 < threads < 2**31)):
             raise Error(f"threads cannot be {threads!r}; use a whole number from 1")
-        backend = runtime.Device(device, exact, threads or 0)  # before any download
+        backend = runtime.Device(device, *exact, threads or 0)  # before any download
         if backend.notice:
             _log.warning("%s", backend.notice)
         parts = {"decoder": decoder, "vision": vision, "audio": audio, "speech": speech}

@@ -134,6 +134,15 @@ def choose(name: str, value: str, choices: Mapping[str, T]) -> T:
     return choices[value]
 
 
+def decide_exact(precision: str, speech_precision: str | None) -> tuple[bool, bool]:
+    """Whether the other networks are exact, and whether speech is."""
+    choices = {"fast": False, "exact": True}
+    exact = choose("precision", precision, choices)
+    if speech_precision is None:
+        return exact, exact
+    return exact, choose("speech_precision", speech_precision, choices)
+
+
 def fill(target: T, **values: object) -> T:
     """Sets the fields of a native struct, leaving those that are None at their defaults."""
     for name, value in values.items():

@@ -15,17 +15,18 @@ class OpSuite {
       : backend_(backend), fast_(precision == Precision::kFast) {}
 
   void run() {
+    const DType cached = cache_dtype(fast_ ? Precision::kFast : Precision::kExact);
     dense_products();
     quantized_products();
     convolutions();
     activations();
     row_ops();
-    for (const DType dtype : {backend_.cache_dtype(), DType::kQ8_0}) {
+    for (const DType dtype : {cached, DType::kQ8_0}) {
       appends(dtype);
       attention(dtype);
       moves(dtype);
     }
-    relative_attention(backend_.cache_dtype());
+    relative_attention(cached);
     speech_draws();
     vocoder_ops();
   }

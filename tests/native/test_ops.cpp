@@ -48,7 +48,7 @@ void sums_do_not_overflow(Backend& backend) {
     const MatrixSource source = {{{dtype, stored.data(), rows}}, kInputs, 1, tolerance};
     const double error = error_against_reference(backend, [&](Rig& rig) {
       Stream& stream = rig.stream();
-      const Matrix weight = stream.backend().pack(source, stream.scratch());
+      const Matrix weight = stream.pack(source, stream.scratch());
       const Tensor x = {rig.place(values), rows, kInputs, kInputs};
       stream.run(op::Linear{rig.tensor(rows, rows), x, &weight});
     });

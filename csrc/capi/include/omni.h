@@ -72,6 +72,7 @@ typedef struct omni_model_options {
   int32_t vision;          /* 0 leaves that part out */
   int32_t audio;
   int32_t speech;
+  const char* speech_precision; /* "fast" or "exact", for speech alone; NULL follows `exact` */
 } omni_model_options;
 
 OMNI_API void omni_model_options_init(omni_model_options* options, size_t size);

@@ -6,6 +6,7 @@ def describe(device: Device, /) -> tuple[str, int, int]: ...
 def plan_memory(
     device: str,
     exact: bool,
+    exact_speech: bool,
     folder: bytes,
     decoder: bytes,
     eight_bit_cache: bool,

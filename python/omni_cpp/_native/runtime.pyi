@@ -104,7 +104,7 @@ class GgufFile:
 
 class Device:
     notice: str
-    def __init__(self, name: str, exact: bool, threads: int, /) -> None: ...
+    def __init__(self, name: str, exact: bool, exact_speech: bool, threads: int, /) -> None: ...
 
 class Model:
     device: str

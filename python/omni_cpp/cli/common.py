@@ -62,6 +62,11 @@ def add_model_flags(parser: ArgumentParser, default: str | None = OFFICIAL) -> N
         "--precision", choices=["fast", "exact"], default="fast", help="exact is float32 throughout"
     )
     group.add_argument(
+        "--speech-precision",
+        choices=["fast", "exact"],
+        help="for the TTS decoder and Token2Wav alone (default: as --precision)",
+    )
+    group.add_argument(
         "--cache", choices=["auto", "8-bit"], default="auto", help="8-bit halves the KV cache"
     )
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
@@ -100,7 +105,7 @@ def add_session_flags(parser: ArgumentParser) -> None:
 
 def load_options(options: Namespace) -> dict[str, Any]:
     """The keywords of `Model.load`."""
-    names = ("quant", "revision", "lora", "device", "threads", "precision", "cache")
+    names = ("quant", "revision", "lora", "device", "threads", "precision", "speech_precision", "cache")
     return {name: getattr(options, name) for name in names}
 
 

@@ -69,7 +69,8 @@ def _model_sections(options: Namespace) -> Iterator[Section]:
     ).folder
     yield "model", _files(options.model, folder)
     model = common.load_model(options)
-    yield "loaded", {"device": model.device, "precision": options.precision, "cache": options.cache}
+    loaded = {"device": model.device, "precision": options.precision, "cache": options.cache}
+    yield "loaded", loaded | {"speech_precision": options.speech_precision or options.precision}
     common.tell("running the self-test")
     outcomes = list(self_test.run(model, text_only=not model._native.has_audio))
     yield "self_test", [asdict(outcome) for outcome in outcomes]

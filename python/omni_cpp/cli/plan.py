@@ -61,6 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--quant", default=None, help="which of several decoders (default: Q4_K_M)")
     add("--precision", choices=["fast", "exact"], help="default: fast")
+    add("--speech-precision", choices=["fast", "exact"], help="default: as --precision")
     add("--cache", choices=["auto", "8-bit"], help="the KV cache's precision (default: auto)")
 
     add = parser.add_argument_group(qwen.NAME, argument_default=SUPPRESS).add_argument

@@ -15,7 +15,7 @@ from omni_cpp.media.pcm import RATE
 from omni_cpp.media.shrink import stack_cell
 from omni_cpp.media.timeline import SLACK_SECONDS
 from omni_cpp.media.video import MIN_LAST_SAMPLES
-from omni_cpp.options import choose, fill, utf8
+from omni_cpp.options import choose, decide_exact, fill, utf8
 from omni_cpp.planning.extent import Extent, check_number
 from omni_cpp.planning.outline import SIGHT, Outline
 from omni_cpp.planning.result import InputPlan, Memory, Plan, Size, Span
@@ -40,11 +40,12 @@ class Options:
     max_slices: int | None = None
     context: int | None = None
     precision: str = "fast"
+    speech_precision: str | None = None
     cache: str = "auto"
 
     def __post_init__(self) -> None:
         choose("mode", self.mode, CONTEXTS)
-        choose("precision", self.precision, dict.fromkeys(["fast", "exact"]))
+        decide_exact(self.precision, self.speech_precision)
         choose("cache", self.cache, dict.fromkeys(["auto", "8-bit"]))
         ranges = {"stack_frames": limits.MAX_STACK_FRAMES, "max_slices": 64, "context": 1 << 20}
         for name, most in (ranges | {"max_frames": limits.MAX_FRAMES}).items():
@@ -215,11 +216,11 @@ class Planner:
 
     def _memory(self) -> Memory:
         options, outline = self._options, self._outline
-        is_exact = options.precision == "exact"
-        value_bytes = 4 if is_exact else 2
-        weights = outline.weights[is_exact, bool(options.speaks)]
+        is_exact, speech_is_exact = decide_exact(options.precision, options.speech_precision)
+        value_bytes, speech_bytes = (4 if each else 2 for each in (is_exact, speech_is_exact))
+        weights = outline.weights[is_exact, False]
         row_bytes = outline.cache_row * (34 / 32 if options.cache == "8-bit" else value_bytes)
-        state = outline.hearing_cache if options.mode == "duplex" else 0
+        state = outline.hearing_cache * value_bytes if options.mode == "duplex" else 0
         flow = 0
         if options.speaks:
             tokens, steps = outline.voice_tokens, outline.flow_steps
@@ -227,10 +228,12 @@ class Planner:
                 tokens, steps = len(options.voice.tokens), planning.FLOW_STEPS
             token_values = outline.conformer_token + steps * outline.estimator_token
             flow = token_values * planning.flow_cache_tokens(tokens)
-            state += outline.tts_cache + flow
-        working = WORKING_BYTES + flow * value_bytes  # the voice keeps a state to start from
+            state += (outline.tts_cache + flow) * speech_bytes
+            weights += outline.weights[speech_is_exact, True]
+            weights -= outline.weights[speech_is_exact, False]
+        working = WORKING_BYTES + flow * speech_bytes  # the voice keeps a state to start from
         cache = int(row_bytes) * (self._plan.context or 0)
-        return Memory(weights, working, cache, state * value_bytes)
+        return Memory(weights, working, cache, state)
 
 
 def _seconds_within(room: int, units: Sequence[int], spoken: int) -> int:
