@@ -36,8 +36,8 @@ class Runner:
         self.threads = threads
         self.passes = bench.Workload(self.model)
         self.sound = omni.Audio(random.normal(0, 0.1, 16_000).astype(np.float32))
-        # They take turns, so that every second has a new picture to encode.
-        self.frames = cycle(map(omni.Image, random.integers(0, 256, (2, 448, 448, 3), np.uint8)))
+        # A session keeps its last two pictures encoded, so three take turns.
+        self.frames = cycle(map(omni.Image, random.integers(0, 256, (3, 448, 448, 3), np.uint8)))
         self.calls = {kind: self.open_call(saved_call) for kind in ("listen", "speak")}
         self.turns = self.model.session("streaming", speak=True, seed=0)
         self.ops: dict[str, list[profile.Record]] = {}

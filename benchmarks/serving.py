@@ -20,6 +20,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 import httpx
@@ -79,7 +80,8 @@ class Line:
         mode = "video" if self.has_video else "audio"
         self.url = f"{url.replace('http', 'ws', 1)}/v1/realtime?mode={mode}"
         noise = np.random.default_rng(number)
-        self.frames = [noisy_picture(number)] * self.has_video
+        # A session keeps its last two pictures encoded, so three take turns.
+        self.frames = cycle([[noisy_picture(3 * number + n)] * self.has_video for n in range(3)])
         self.sound = base64.b64encode(noise.normal(0, 0.1, 16000).astype("<f4").tobytes()).decode()
 
     async def run(self, end: float) -> None:
@@ -119,7 +121,7 @@ class Line:
             self.tally.crossed += last["session_id"] != session_id
 
     async def send(self, socket: ClientConnection, input_id: str, luck: float) -> None:
-        given = {"audio": self.sound, "video_frames": self.frames, "input_id": input_id}
+        given = {"audio": self.sound, "video_frames": next(self.frames), "input_id": input_id}
         given["force_listen"] = luck >= self.options.speaking
         await socket.send(json.dumps({"type": "input.append", "input": given}))
 

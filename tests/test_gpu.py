@@ -72,10 +72,11 @@ def speaking_second(model, call, index, *frame):
 
 @pytest.mark.parametrize("precision", ["exact", pytest.param("fast", marks=pytest.mark.slow)])
 def test_a_steady_second_replays_graphs_and_allocates_nothing(load, tiny_folder, precision):
-    model, frame = load(tiny_folder, precision=precision), omni.Image(kit.MEDIA / "frame0.png")
+    model = load(tiny_folder, precision=precision)
+    frames = [omni.Image(kit.MEDIA / f"frame{index % 4}.png") for index in range(5)]
     with open_call(model) as call:
         seconds = [
-            counts(model, lambda index=index: speaking_second(model, call, index, frame))
+            counts(model, lambda index=index: speaking_second(model, call, index, frames[index]))
             for index in range(5)
         ]
     assert not any(each["allocations"] for each in seconds)

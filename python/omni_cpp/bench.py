@@ -34,8 +34,8 @@ class Workload:
     def __init__(self, model: Model) -> None:
         random = np.random.default_rng(0)
         self.model = model
-        # They take turns, so that every second has a new picture to encode.
-        self.frames = cycle(map(Image, random.integers(0, 256, (2, 448, 448, 3), np.uint8)))
+        # A session keeps its last two pictures encoded, so three take turns.
+        self.frames = cycle(map(Image, random.integers(0, 256, (3, 448, 448, 3), np.uint8)))
         self.sound = Audio(random.normal(0, 0.1, 16_000).astype(np.float32))
         self._decoder = runtime.DecoderPasses(model._native, 128)
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "session/conversation.h"
+#include "session/recent_frames.h"
 #include "text/utf8.h"
 
 namespace omni {
@@ -70,7 +71,7 @@ class Duplex final : public Conversation {
       }
     }
     queue_ = std::move(queue);
-    session_.add_input(seen);
+    session_.add_input(frames_.share(seen));
     if (hears) {
       session_.add_input(audio_.push(std::span(queue_).first(chunk)));
       queue_.erase(queue_.begin(), queue_.begin() + chunk);
@@ -317,6 +318,7 @@ class Duplex final : public Conversation {
   const Window window_;
   const int high_, low_;
 
+  RecentFrames frames_;
   AudioStreamState audio_;
   std::vector<float> queue_;  // samples short of a chunk
   int prefix_tokens_ = 0;     // with the voice and the notes

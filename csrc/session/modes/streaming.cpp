@@ -3,6 +3,7 @@
 
 #include "loader/memory_plan.h"
 #include "session/conversation.h"
+#include "session/recent_frames.h"
 #include "session/reply_text.h"
 
 namespace omni {
@@ -304,7 +305,7 @@ class Streaming final : public Conversation {
     } else {
       co_await make_room(tokens.size());
     }
-    session_.add_input(tokens);
+    session_.add_input(frames_.share(tokens));
     enter(piece.tokens.size());
     if (piece.role == Role::kSystem) {
       system_tokens_ += piece.tokens.size();
@@ -419,6 +420,7 @@ class Streaming final : public Conversation {
   const Window::Policy policy_;
   const int high_, low_;
   State state_;
+  RecentFrames frames_;
   // The context is the system message and its notes, the turns, and from `input_end_` any reply.
   int system_tokens_ = 0;
   std::vector<int> turn_starts_;

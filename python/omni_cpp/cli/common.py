@@ -105,7 +105,16 @@ def add_session_flags(parser: ArgumentParser) -> None:
 
 def load_options(options: Namespace) -> dict[str, Any]:
     """The keywords of `Model.load`."""
-    names = ("quant", "revision", "lora", "device", "threads", "precision", "speech_precision", "cache")
+    names = (
+        "quant",
+        "revision",
+        "lora",
+        "device",
+        "threads",
+        "precision",
+        "speech_precision",
+        "cache",
+    )
     return {name: getattr(options, name) for name in names}
 
 

@@ -33,12 +33,15 @@ class CallCosts:
     view: float = 0  # more, for each frame or slice
     speaking: float = 0  # more again
 
-    def observe(self, stages: Mapping[str, float], views: int, spoke: bool) -> None:
+    def observe(
+        self, stages: Mapping[str, float], views: int, spoke: bool, is_still: bool = False
+    ) -> None:
+        """A still screen is not encoded again, but it may move at any moment."""
         taking_in = stages["vision"] + stages["audio"] + stages["prefill"]
-        if views:
-            self.view = _blend(self.view, max(0, taking_in - self.listening) / views)
-        else:
+        if not views:
             self.listening = _blend(self.listening, taking_in)
+        elif not is_still:
+            self.view = _blend(self.view, max(0, taking_in - self.listening) / views)
         if spoke:
             self.speaking = _blend(self.speaking, sum(stages.values()) - taking_in)
 

@@ -214,6 +214,8 @@ class AsyncSession:
         return seen, sum(1 + plan.columns * plan.rows for plan in plans.values())
 
     def _measure(self, views: int, spoke: bool) -> bool:
-        self._admission.costs.observe(self.stats.stages, views, spoke)
+        stages = self.stats.stages
+        is_still = self._engine.towers.sight is not None and not stages["vision"]
+        self._admission.costs.observe(stages, views, spoke, is_still)
         self._admission.admit()
         return True
