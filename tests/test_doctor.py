@@ -35,6 +35,8 @@ def test_synthetic_weights_cannot_pass(capsys):
     report = json.loads(capsys.readouterr().out)
     outcomes = {each["name"]: each["passed"] for each in report["self_test"]}
     assert outcomes == {"question": False, "colour": False, "speech": False}
+    voice, video = report["speed"]["voice"], report["speed"]["video"]
+    assert 0 < voice["listening_seconds"] < voice["speaking_seconds"] < video["speaking_seconds"]
     assert "cannot pass on synthetic weights" in report["result"]["self_test"]
 
 

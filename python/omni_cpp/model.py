@@ -31,12 +31,18 @@ _log = logging.getLogger("omni_cpp")
 class Model:
     """One copy of the weights, for any number of sessions on any threads. See `Model.load`."""
 
-    def __init__(self, native: runtime.Model, location: Location, precision: str = "fast") -> None:
+    def __init__(
+        self,
+        native: runtime.Model,
+        location: Location,
+        precision: str = "fast",
+        speech_precision: str | None = None,
+    ) -> None:
         if native.notice:
             _log.warning("%s", native.notice)
         self._native = native
         self._location = location
-        self._precision = precision
+        self._precision, self._speech_precision = precision, speech_precision
         self._default_voice = DefaultVoice(native, location)
 
     @classmethod
@@ -77,7 +83,7 @@ class Model:
         where = locate(source, quant, wanted, revision=revision, lora=lora)
         folder, file = os.fsencode(where.folder), os.fsencode(where.decoder or "")
         native = runtime.Model(backend, folder, file, vision, audio, speech, small_cache)
-        return cls(native, where, precision)
+        return cls(native, where, precision, speech_precision)
 
     @property
     def device(self) -> str:

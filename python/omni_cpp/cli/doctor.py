@@ -1,4 +1,4 @@
-"""Report on this installation and machine, and with a model, test that it answers correctly."""
+"""Report on this installation and machine, and with a model, test its speed and its answers."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ import json
 import os
 import platform
 import re
+import textwrap
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from omni_cpp import Error, __version__, gpu, self_test, sound_devices
+from omni_cpp import Error, Model, __version__, gpu, self_test, sound_devices
 from omni_cpp._native import runtime
 from omni_cpp.cli import common
+from omni_cpp.live import pace
 from omni_cpp.models import ALL_PARTS, OFFICIAL, hub, locate
 
 PACKAGES = (
@@ -25,6 +27,7 @@ PACKAGES = (
 )  # fmt: skip
 # Named one by one, since others hold keys.
 VARIABLES = ("OMNI_CPP_ISA", "OMNI_CPP_CACHE", "CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_OFFLINE")
+UNMEASURED = "not measured; give a model with -m, or -m synthetic:full to download nothing"
 
 Section = tuple[str, Any]
 
@@ -55,7 +58,7 @@ def _sections(options: Namespace) -> Iterator[Section]:
     if options.model is None:
         cached = (snapshot.folder for snapshot in hub.snapshots(OFFICIAL))
         yield "model", _files(OFFICIAL, next(cached, None))
-        yield "result", {"self_test": "not run; give a model with -m"}
+        yield "result", {"self_test": "not run; give a model with -m", "speed": UNMEASURED}
         return
     try:
         yield from _model_sections(options)
@@ -71,6 +74,9 @@ def _model_sections(options: Namespace) -> Iterator[Section]:
     model = common.load_model(options)
     loaded = {"device": model.device, "precision": options.precision, "cache": options.cache}
     yield "loaded", loaded | {"speech_precision": options.speech_precision or options.precision}
+    if model._native.has_audio:
+        common.tell("timing three seconds of a call")
+        yield "speed", _speed(model)
     common.tell("running the self-test")
     outcomes = list(self_test.run(model, text_only=not model._native.has_audio))
     yield "self_test", [asdict(outcome) for outcome in outcomes]
@@ -86,6 +92,16 @@ def _model_sections(options: Namespace) -> Iterator[Section]:
         )
     else:
         yield "result", {"self_test": "passed"}
+
+
+def _speed(model: Model) -> dict[str, Any]:
+    sees = runtime.describe_sight(model._native) is not None
+    try:
+        measured = pace.measure(model, sees=sees, speak=model._native.has_speech)
+    except Error as error:  # such as too little memory for a call, which the self-test may not need
+        return {"problem": str(error)}
+    verdicts = [pace.judge(replace(measured, views=views)) for views in range(1 + sees)]
+    return {each.call: asdict(each) | {"summary": str(each)} for each in verdicts}
 
 
 def _build(card: gpu.Check) -> dict[str, Any]:
@@ -159,4 +175,6 @@ def _print(name: str, content: Any) -> None:
             for each in content
         }
     lines = [f"  {key}: {value}" for key, value in content.items() if value != ""]
+    if name == "speed" and "problem" not in content:
+        lines = [textwrap.indent(each["summary"], "  ") for each in content.values()]
     print(f"{name}:", *lines, sep="\n", flush=True)

@@ -43,6 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--headphones", action="store_true", help="there is no echo, so do not cancel any"
     )
+    parser.add_argument("--no-speak", action="store_true", help="the model answers only in text")
+    parser.add_argument(
+        "--no-speed-check",
+        action="store_true",
+        help="start a duplex call without first measuring whether it will keep up",
+    )
     common.add_session_flags(parser)
     common.add_model_flags(parser)
 
@@ -63,6 +69,7 @@ def run(options: Namespace) -> None:
         cancel_echo=False if options.headphones else None,
         record=options.record,
         pause=options.pause,
+        speak=not options.no_speak,
         system=common.system(options),
         voice=common.voice(options),
         sampling=common.sampling(options),
@@ -70,7 +77,8 @@ def run(options: Namespace) -> None:
         max_slices=options.max_slices,
         seed=options.seed,
     )
-    model = common.load_model(options, vision=options.screen or options.camera is not None)
+    sees = options.screen or options.camera is not None
+    model = common.load_model(options, vision=sees, speech=not options.no_speak)
     terminal = Terminal(call, prints_words=not options.json)
     try:
         _hold(call, model, terminal, options)
@@ -91,7 +99,16 @@ def _hold(call: Call, model: Model, terminal: Terminal, options: Namespace) -> N
             )
             stack.enter_context(terminal.live())
 
-        call.run(model, duration=options.duration, on_event=terminal.show, on_start=begin)
+        checks_speed = options.mode == "duplex" and not options.no_speed_check
+        if checks_speed:
+            common.tell("Timing three seconds of a call; --no-speed-check skips this.")
+        call.run(
+            model,
+            duration=options.duration,
+            on_event=terminal.show,
+            on_start=begin,
+            on_verdict=terminal.show_verdict if checks_speed else None,
+        )
 
 
 def _report(call: Call, terminal: Terminal, options: Namespace) -> None:
@@ -100,6 +117,7 @@ def _report(call: Call, terminal: Terminal, options: Namespace) -> None:
         names = ("seconds", "real_time_factor", "dropped_seconds", "dropped_frames")
         result = {name: getattr(status, name) for name in names}
         result |= {"forgotten_tokens": terminal.forgotten_tokens, "cut_turns": terminal.cut_turns}
+        result["speed"] = terminal.verdict and asdict(terminal.verdict)
         common.print_json(result | {"transcript": [asdict(line) for line in call.transcript]})
         return
     summary = f"The call lasted {status.seconds:.0f} s"

@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from omni_cpp import Call, CallStatus, Event, Forgot, Listen, Text, TurnEnd
 from omni_cpp.cli import keyboard
 from omni_cpp.cli.common import harmless, tell
+from omni_cpp.live.pace import Verdict
 
 METER_CELLS = 12
 METER_FLOOR = -60  # dBFS
@@ -38,6 +39,7 @@ class Terminal(logging.Filter):
     def __init__(self, call: Call, *, prints_words: bool) -> None:
         super().__init__()
         self.forgotten_tokens = self.cut_turns = 0
+        self.verdict: Verdict | None = None
         self._call = call
         self._prints_words = prints_words
         self._words = ""
@@ -56,6 +58,10 @@ class Terminal(logging.Filter):
             if not self.forgotten_tokens:
                 self._notify("the model is forgetting the call's start; raise --context")
             self.forgotten_tokens += event.tokens
+
+    def show_verdict(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+        tell(str(verdict))
 
     def filter(self, record: logging.LogRecord) -> bool:
         self._erase()  # a notice takes the line, and the status comes back below it

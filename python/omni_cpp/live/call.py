@@ -17,7 +17,7 @@ import numpy as np
 from omni_cpp.duplex import DuplexDriver, Mailbox
 from omni_cpp.errors import Error
 from omni_cpp.events import Event, Utterance
-from omni_cpp.live import devices, eyes
+from omni_cpp.live import devices, eyes, pace
 from omni_cpp.live.ears import Ears, make_canceller
 from omni_cpp.live.playback import Playback
 from omni_cpp.live.recorder import recording
@@ -131,16 +131,21 @@ class Call:
         duration: float | None = None,
         on_event: Callable[[Event], object] | None = None,
         on_start: Callable[[], object] | None = None,
+        on_verdict: Callable[[pace.Verdict], object] | None = None,
     ) -> None:
         """Holds the call until `hang_up`, or for `duration` seconds.
 
         `on_start` is called once the devices run, and `on_event` with each event. However the
-        call ends, the recording and the transcript are kept.
+        call ends, the recording and the transcript are kept. With `on_verdict`, a duplex call first
+        times three seconds, and passes on whether it will keep up; `print` shows that with advice.
         """
         if not (duration is None or (isinstance(duration, int | float) and duration > 0)):
             raise Error(f"duration cannot be {duration!r}; give a number of seconds above 0")
         if self._heard_samples:
             raise Error("this call is over; make a new one")
+        if on_verdict and self._mode == "duplex":
+            sees = self._screen or self._camera is not None
+            on_verdict(pace.judge(pace.measure(model, sees=sees, **self._session_options)))
         with ExitStack() as stack:
             look = self._open_eyes(stack)
             session = stack.enter_context(model.session(self._mode, **self._session_options))
