@@ -1,7 +1,7 @@
-"""Prints what the precision `fast` costs, and fails if that is over a bound.
+"""Prints what `fast` costs on each instruction set of this CPU, and fails if it is over a bound.
 
-It needs the extras `test` and `trained`, and downloads 7 GB. The speech rows need the `wide`
-profile, so set OMNI_CPP_CONFORMANCE to the folder of the whole conformance kit.
+It needs the extra `test`. The trained models need `trained` too, and download 7 GB. For the `wide`
+profile and the speech rows, set OMNI_CPP_CONFORMANCE to the folder of the whole conformance kit.
 """
 
 from __future__ import annotations
@@ -9,10 +9,13 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,75 +23,141 @@ from numpy.typing import NDArray
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import kit
-import peers
+import seeds
 from probing import golden_voice, noise, tapped
 
 import omni_cpp as omni
 from omni_cpp._native import probe, runtime
 from omni_cpp.convert import convert, recipe
+from omni_cpp.files import replacing
+from omni_cpp.models import cache
 
 DECODER_TOKENS = 512
+HAS_WHOLE_KIT = bool(os.environ.get("OMNI_CPP_CONFORMANCE"))
 
 
 @dataclass
 class Row:
     name: str
-    ours: float
-    theirs: float | None = None
-    peer: str = ""
-    bound: float = 0
+    isa: str
+    error: float
+    bound: float | None = None
+    note: str = ""
 
     @property
     def fails(self) -> bool:
-        return self.theirs is not None and not self.ours <= self.bound * self.theirs
+        return self.bound is not None and not self.error <= self.bound  # so that NaN fails
 
     def __str__(self) -> str:
-        start = f"| {self.name} | {self.ours:.2e} |"
-        if self.theirs is None:
-            return f"{start} | | |"
-        verdict = f"{self.bound}, exceeded" if self.fails else self.bound
-        return (
-            f"{start} {self.theirs:.2e} ({self.peer}) | {self.ours / self.theirs:.2f} | {verdict} |"
+        bound = "" if self.bound is None else f"{self.bound:.2e}" + ", missed" * self.fails
+        return f"| {self.name} | {self.isa} | {self.error:.2e} | {bound} | {self.note} |"
+
+
+def peer_row(name: str, isa: str, ours: float, theirs: float, peer: str, factor: float) -> Row:
+    note = f"{ours / theirs:.2f} times {peer}'s {theirs:.2e}; {factor} is allowed"
+    return Row(name, isa, ours, factor * theirs, note)
+
+
+def each_isa(options: argparse.Namespace) -> Iterator[str]:
+    """Models that are loaded in the loop's body use that instruction set."""
+    for isa in options.isa:
+        with mock.patch.dict(os.environ, OMNI_CPP_ISA=isa):
+            yield isa
+
+
+def conformance(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    for profile in options.profiles:
+        errors = defaultdict(list)
+        for seed in options.seeds:
+            with TemporaryDirectory(dir=folder) as files:
+                seeds.write_encoders(profile, seed, Path(files))
+                want = seeds.encoder_outputs(files, "exact")
+                for isa in each_isa(options):
+                    got = seeds.encoder_outputs(files, "fast")
+                    for encoder, (error, name) in seeds.worst_errors(got, want).items():
+                        errors[encoder, isa].append((error, seed, name))
+        for (encoder, isa), found in errors.items():
+            found.sort(reverse=True)
+            worst = ", ".join(f"{seed} ({name}, {error:.2%})" for error, seed, name in found[:3])
+            note = f"The worst of {len(found)} seeds: {worst}"
+            largest = np.max([error for error, _, _ in found])
+            yield Row(
+                f"`{profile}` {encoder}, relative error", isa, largest, seeds.ENCODER_ERROR, note
+            )
+
+
+def audio(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    import peers
+
+    yield from tower(
+        "whisper-medium", peers.Whisper(peers.WHISPER_MEDIUM, folder), [peers.speech()], options
+    )
+
+
+def vision(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    import peers
+
+    yield from tower("SigLIP", peers.Siglip(peers.SIGLIP, folder), peers.photographs(), options)
+
+
+def tower(name: str, encoder: Any, inputs: list[Any], options: argparse.Namespace) -> Iterator[Row]:
+    import peers
+    import torch
+
+    # Without instructions for bfloat16, PyTorch takes many minutes, so its results are kept.
+    kept = options.cache / f"{name}-torch-{torch.__version__}.npz"
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        want, narrow = (encoder.theirs(inputs, each) for each in (torch.float32, torch.bfloat16))
+        with replacing(kept) as file:
+            np.savez(file, float32=want, bfloat16=narrow)
+    results = np.load(kept)
+    theirs = kit.relative_error(results["bfloat16"], results["float32"])
+    for isa in each_isa(options):
+        ours = kit.relative_error(encoder.ours(inputs, "fast", load), results["float32"])
+        yield peer_row(
+            f"{name}, relative error", isa, ours, theirs, "bfloat16", peers.ENCODER_BOUND
         )
 
 
-def audio(folder: Path) -> Iterator[Row]:
-    ours, theirs = peers.Whisper(peers.WHISPER_MEDIUM, folder).errors([peers.speech()])
-    yield Row("whisper-medium, relative error", ours, theirs, "bfloat16", peers.ENCODER_BOUND)
+def decoder(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    import peers
 
-
-def vision(folder: Path) -> Iterator[Row]:
-    ours, theirs = peers.Siglip(peers.SIGLIP, folder).errors(peers.photographs())
-    yield Row("SigLIP, relative error", ours, theirs, "bfloat16", peers.ENCODER_BOUND)
-
-
-def decoder(folder: Path) -> Iterator[Row]:
     path = convert(peers.fetch(peers.SMOLLM), folder, quant="Q4_K_M", progress=False)
-    for name, step in (("prefill", DECODER_TOKENS), ("decode", 1)):
-        ours, theirs = peers.divergences(path, DECODER_TOKENS, step)
-        yield Row(f"SmolLM2 Q4_K_M {name}, mean KL", ours, theirs, "llama.cpp", peers.DECODER_BOUND)
-
-    exact, small = omni.Model.load(path, precision="exact"), omni.Model.load(path, cache="8-bit")
+    exact = load(path, precision="exact")
     tokens = peers.prose(exact, DECODER_TOKENS)
-    logits = (peers.our_logits(model, tokens, 1) for model in (small, exact))
-    yield Row('The same with `cache="8-bit"`', peers.mean_divergence(*logits))
+    want = peers.our_logits(exact, tokens, DECODER_TOKENS)
+    for kind, step in (("prefill", DECODER_TOKENS), ("decode", 1)):
+        theirs = peers.mean_divergence(peers.llama_cpp_logits(path, tokens, step), want)
+        for isa in each_isa(options):
+            ours = peers.mean_divergence(peers.our_logits(load(path), tokens, step), want)
+            name = f"SmolLM2 Q4_K_M {kind}, mean KL"
+            yield peer_row(name, isa, ours, theirs, "llama.cpp", peers.DECODER_BOUND)
+    for isa in each_isa(options):
+        got = peers.our_logits(load(path, cache="8-bit"), tokens, 1)
+        yield Row('The same with `cache="8-bit"`', isa, peers.mean_divergence(got, want))
 
 
-def speech(folder: Path) -> Iterator[Row]:
-    if "OMNI_CPP_CONFORMANCE" not in os.environ:
-        print("no speech rows, since OMNI_CPP_CONFORMANCE is not set", file=sys.stderr)
+def speech(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    if not HAS_WHOLE_KIT:
         return
     recipe.make_checkpoint(kit.whole_kit() / "profiles/wide", folder / "checkpoint")
     path = convert(folder / "checkpoint", folder / "model", quant="F16", progress=False)
-    exact, fast = (omni.Model.load(path, precision=each) for each in ("exact", "fast"))
+    exact = load(path, precision="exact")
+    logits, mel = tts_logits(exact), flow_mel(exact)
+    wave = probe.vocode_mel(exact._native, mel, 0)
+    for isa in each_isa(options):
+        fast = load(path)
+        for name, got, want in (
+            ("TTS logits", tts_logits(fast, logits), logits),
+            ("mel", flow_mel(fast), mel),
+            ("vocoder on the same mel", probe.vocode_mel(fast._native, mel, 0), wave),
+        ):
+            yield Row(f"`wide` {name}, relative error", isa, kit.relative_error(got, want))
 
-    logits = tts_logits(exact)
-    error = kit.relative_error(tts_logits(fast, logits), logits)
-    yield Row("`wide` TTS logits, relative error", error)
-    mel = flow_mel(exact)
-    yield Row("`wide` mel, relative error", kit.relative_error(flow_mel(fast), mel))
-    want, got = (probe.vocode_mel(model._native, mel, 0) for model in (exact, fast))
-    yield Row("`wide` vocoder on the same mel, relative error", kit.relative_error(got, want))
+
+def load(path: Path, **options: Any) -> omni.Model:
+    return omni.Model.load(path, device="cpu", **options)
 
 
 def tts_logits(model: omni.Model, lead: NDArray[np.float32] | None = None) -> NDArray[np.float32]:
@@ -117,15 +186,31 @@ def flow_mel(model: omni.Model) -> NDArray[np.float32]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (audio, vision, decoder, speech)}
+    parts = {part.__name__: part for part in (conformance, audio, vision, decoder, speech)}
+    isas, profiles = runtime.available_isas(), ["tiny", "wide"][: 1 + HAS_WHOLE_KIT]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    chosen = parser.parse_args().only
-    print("| Measure | `fast` | Peer | Ratio | Bound |\n| --- | --- | --- | --- | --- |")
+    add = parser.add_argument
+    add("--only", nargs="+", choices=parts, default=list(parts))
+    # The scalar ops are the reference, and round no activation.
+    add("--isa", nargs="+", choices=isas, default=[isa for isa in isas if isa != "scalar"] or isas)
+    add("--profiles", nargs="+", choices=profiles, default=profiles)
+    add(
+        "--seeds", nargs="+", type=int, default=range(8), help="the goldens' is 0 (default: 0 to 7)"
+    )
+    add(
+        "--cache",
+        type=Path,
+        default=cache.cache_folder() / "benchmarks",
+        help="keeps PyTorch's results (default: %(default)s)",
+    )
+    options = parser.parse_args()
+    if not HAS_WHOLE_KIT:
+        print("no `wide` rows, since OMNI_CPP_CONFORMANCE is not set", file=sys.stderr)
+    print("| Measure | Instruction set | `fast` | Bound | Note |\n| --- | --- | --- | --- | --- |")
     failed = False
-    for name in chosen:
+    for name in options.only:
         with TemporaryDirectory() as folder:
-            for row in parts[name](Path(folder)):
+            for row in parts[name](Path(folder), options):
                 print(row, flush=True)
                 failed |= row.fails
     return int(failed)

@@ -4,10 +4,10 @@ import kit
 import numpy as np
 import pytest
 from probing import noise, tapped
+from seeds import encode_noise, encoder_outputs, write_encoders
 
 import omni_cpp as omni
 from omni_cpp._native import probe
-from omni_cpp.convert.recipe import uniform
 from omni_cpp.parts import to_message
 
 VISION_TAPS = ("patches", "layer0", "tower", "kv", "attended")
@@ -22,12 +22,6 @@ def check(profile):
 @pytest.fixture
 def golden(profile):
     return kit.golden("perception", profile)
-
-
-def encode_noise(model, name, rows, columns):
-    pixels = 2 * uniform(name, 3 * rows * columns * 196) - 1
-    patches = pixels.reshape(3, rows, 14, columns, 14).transpose(1, 3, 0, 2, 4).reshape(-1, 588)
-    return probe.encode_patches(model._native, patches, rows, columns)
 
 
 def faint(golden, name):
@@ -50,6 +44,13 @@ def test_vision_on_pictures(model, check, name, limit):
     check(f"vision.{name}.embed", np.concatenate(rows))
     for tap in VISION_TAPS if name == "small" else ():
         check(f"vision.small.{tap}", seen[f"vision.{tap}"][0])
+
+
+def test_the_encoders_of_the_accuracy_benchmark_are_the_goldens_at_seed_0(tmp_path):
+    write_encoders("tiny", 0, tmp_path)
+    outputs = encoder_outputs(tmp_path, "exact")
+    for encoder, name in (("vision", "strip"), ("audio", "noise"), ("audio", "long")):
+        kit.assert_perception(f"{encoder}.{name}.embed", outputs[encoder][name])
 
 
 def test_audio_on_noise(model, check):
