@@ -1,8 +1,8 @@
 """Times whichever omni-cpp this process imports, one step at a time, for compare.py.
 
 Each line of stdin names a step, and is answered by a line of JSON with the seconds of the stages
-and units that it measured. Units and replies go through the API of 0.1.0 alone, so that the same
-code times every release.
+and units that it measured. Units and replies go through the API of 0.1.0, so that the same code
+times every release.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
@@ -27,6 +28,13 @@ DECODE_PASSES = 5
 # A round adds 100 tokens to each call, so that the middle one of a few finds about 1,000.
 FIRST_TOKENS = 850
 WARM_SPEECH_UNITS = 3  # after which the flow's caches are full
+
+
+def as_if_sampled(session: omni.Session, tokens: list[int]) -> Iterator[omni.Event]:
+    """Each text token pays for the pass that a drawn one would need, as all did before drafts."""
+    if hasattr(omni.Sampling, "speculate"):
+        return session._generate(force_tokens=tokens, as_if_sampled=True)
+    return session.generate(force_tokens=tokens)
 
 
 class Runner:
@@ -89,7 +97,7 @@ class Runner:
         tokens = self.model.tokenize(text, special=True).tolist()
         start = time.perf_counter()
         call.prefill(*([next(self.frames)] if sees else []), self.sound)
-        list(call.generate(force_tokens=tokens))
+        list(as_if_sampled(call, tokens))
         seconds = time.perf_counter() - start
         stages = ["audio", *["vision"] * sees, *["tts", "flow", "vocoder"] * speaks]
         return {stage: call.stats.stages[stage] for stage in stages} | {name: seconds}
@@ -100,7 +108,7 @@ class Runner:
         self.turns.prefill(self.sound, chunk=True)
         start = time.perf_counter()
         self.turns.prefill(self.sound, chunk=True, last=True)
-        for event in self.turns.generate(force_tokens=words):
+        for event in as_if_sampled(self.turns, words):
             if isinstance(event, omni.Speech):
                 return {"first_audio": time.perf_counter() - start}
         raise SystemExit("the reply made no speech to time")

@@ -168,6 +168,9 @@ def test_bench(run):
     )
     assert " ".join(result["units"]) == "listen_audio listen_video speak_video speak_audio"
     assert result["first_audio"]["ms"] > 0
+    # A spoken second pays a pass for each of its four text tokens, unless they are known.
+    assert [unit["decoder_passes"] for unit in result["units"].values()] == [1, 1, 5, 5]
+    assert result["forced_text"]["decoder_passes"] == 1
     assert all(entry["ms"] > 0 for entry in [*result["stages"].values(), *result["units"].values()])
     assert all(entry["share"] > 0 for entry in result["stages"].values())
     assert result["threads"] == 1

@@ -19,6 +19,12 @@ def cases(name):
     return pytest.mark.parametrize("case", every, ids=[case["name"] for case in every])
 
 
+# The goldens list every step's logits, which a tap sees one by one only if nothing is drafted.
+with_and_without_drafts = pytest.mark.parametrize(
+    "speculate", [False, True], ids=["plain", "drafts"]
+)
+
+
 def rows_of(session):
     return [key if key >= 0 else IMAGE if key % 2 else AUDIO for key in session._native.keys]
 
@@ -33,11 +39,13 @@ def spelled(fed):
     return rows
 
 
-def check_step(seen, expect):
+def check_step(seen, expect, session, speculate):
     """Compares, and then forgets, the logits and hand-overs since the last step."""
     golden, arrays = kit.golden("chat"), kit.golden_arrays("conversation")
     want = arrays["logits"][slice(*expect.get("logits", (0, 0)))]
     got = [row[0, golden["logit_columns"]] for row in seen.pop("decoder.logits", [])]
+    if speculate and len(want):
+        want, got = want[-1:], [session.logits[golden["logit_columns"]]]
     assert len(got) == len(want)
     assert np.allclose(np.reshape(got, want.shape), want, rtol=0, atol=2e-3)
 
@@ -50,8 +58,9 @@ def check_step(seen, expect):
         assert np.allclose(hidden[:, golden["hidden_columns"]], want, rtol=0, atol=5e-4)
 
 
+@with_and_without_drafts
 @cases("chat")
-def test_chat(tiny, case):
+def test_chat(tiny, case, speculate):
     options, expect = case["options"], case["expect"]
     history = [
         {"role": message["role"], "content": [part(each) for each in message["content"]]}
@@ -70,6 +79,7 @@ def test_chat(tiny, case):
         "sampling": omni.Sampling(
             repetition_penalty=options["repetition_penalty"],
             min_tokens=options["min_new_tokens"],
+            speculate=speculate,
             **QUIET,
         ),
     }
@@ -82,7 +92,7 @@ def test_chat(tiny, case):
         for message in history:
             session.prefill(*message["content"], role=message["role"])
         events = list(session.generate(read_aloud=recited, **replying))
-        check_step(seen, expect)
+        check_step(seen, expect, session, speculate)
         if recited:  # the closing <|tts_eos|><|im_end|>\n changes nothing, and is not fed
             assert rows_of(session) == spelled(expect["fed"])[:-3]
             return
@@ -96,8 +106,9 @@ def test_chat(tiny, case):
     assert reply.tokens == expect["generated"][: -1 if ended else None]
 
 
+@with_and_without_drafts
 @cases("duplex")
-def test_duplex(tiny, case):
+def test_duplex(tiny, case, speculate):
     options, system = case["options"], case["system"]
     window = {
         "off": {},
@@ -123,6 +134,7 @@ def test_duplex(tiny, case):
             repetition_window=options["text_repetition_window_size"],
             length_penalty=options["length_penalty"],
             listen_scale=options["listen_prob_scale"],
+            speculate=speculate,
             **QUIET,
         ),
     )
@@ -148,11 +160,12 @@ def test_duplex(tiny, case):
                 tiny.tokenize(system["suffix"], True)
             )
             assert rows[head : head + len(expect["refed"])] == expect["refed"]
-            check_step(seen, expect)
+            check_step(seen, expect, call, speculate)
 
 
+@with_and_without_drafts
 @cases("streaming")
-def test_streaming(tiny, case):
+def test_streaming(tiny, case, speculate):
     window = omni.Window(
         "basic", high=case["options"]["window_high"], low=case["options"]["window_low"]
     )
@@ -171,13 +184,13 @@ def test_streaming(tiny, case):
                 )
             else:
                 snapshot = session.snapshot() if step["snapshot"] else snapshot
-                check_reply(session, step, seen)
+                check_reply(session, step, seen, speculate)
             assert session.context_length == expect["kv_length"]
             if fed := spelled(expect.get("fed", [])):
                 assert rows_of(session)[-len(fed) :] == fed
 
 
-def check_reply(session, step, seen):
+def check_reply(session, step, seen, speculate):
     expect, pieces = step["expect"], []
 
     class HandOvers(list):
@@ -192,6 +205,7 @@ def check_reply(session, step, seen):
     sampling = omni.Sampling(
         repetition_penalty=step["repetition_penalty"],
         length_penalty=step["length_penalty"],
+        speculate=speculate,
         **QUIET,
     )
     for event in session.generate(
@@ -207,7 +221,7 @@ def check_reply(session, step, seen):
                 session.interrupt()
     assert session.tokens == expect["generated"]
     assert (event == omni.TurnEnd("interrupted")) == bool(step["interrupt_after_chunks"])
-    check_step(seen, expect)
+    check_step(seen, expect, session, speculate)
     if "pieces" in expect:
         assert pieces == expect["pieces"]
     else:

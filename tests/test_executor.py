@@ -98,7 +98,7 @@ def test_long_prompts_of_unequal_length_share_a_pass_with_a_decode_step(tiny):
         with tiny._open("chat", None, 0, speak=False, client=runtime.Client(tiny._native)) as chat:
             chat.prefill("1" * 30 * index + "?")
             assert index == 0 or is_held.wait(60)
-            list(chat._generate(force_tokens=[40] * 4, ahead=32))
+            list(chat._generate(force_tokens=[40] * 4, ahead=32, as_if_sampled=True))
             return chat.usage.input_tokens
 
     probe.observe(tiny._native, {"decoder.input"}, observer)
@@ -155,7 +155,10 @@ def test_encoding_vocoding_and_saving_go_through_the_executor(tiny, tmp_path):
 def test_a_reply_runs_only_as_far_ahead_as_it_may(tiny):
     with tiny.session() as session:
         session.prefill("Hi")
-        counts, events = Counts(tiny), session._generate(force_tokens=[40] * 50, ahead=5)
+        counts, events = (
+            Counts(tiny),
+            session._generate(force_tokens=[40] * 50, ahead=5, as_if_sampled=True),
+        )
         next(events)
         give_up = time.monotonic() + 60
         while session.usage.output_tokens < 5 and time.monotonic() < give_up:

@@ -299,6 +299,8 @@ def test_every_mode(c, handle, twin, mode, tmp_path):
         stats = c.get("stats", "session_stats", session)
         assert stats.context_length == want.context_length
         assert stats.total > stats.vision > 0
+        for name in ("decoder_passes", "forced_tokens", "drafted_tokens", "accepted_tokens"):
+            assert getattr(stats, name) == getattr(want.stats, name)
     lines = [c.get("utterance", "session_transcript", session, 0)]
     assert (lines[0].role, c.text(lines[0].text)) == (c.ROLE_USER, "你好")
     assert not c.get("utterance", "session_transcript", session, len(want.transcript))

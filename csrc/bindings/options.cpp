@@ -88,6 +88,7 @@ void bind_options(py::module_& module) {
       .FIELD(ReplyOptions, max_tokens).FIELD(ReplyOptions, sampling).FIELD(ReplyOptions, speak)
       .FIELD(ReplyOptions, tts_template).FIELD(ReplyOptions, think)
       .FIELD(ReplyOptions, force_listen).FIELD(ReplyOptions, force_tokens)
+      .FIELD(ReplyOptions, as_if_sampled)
       .FIELD(ReplyOptions, read_aloud).FIELD(ReplyOptions, stop).FIELD(ReplyOptions, prefix)
       .FIELD(ReplyOptions, ahead);
   // clang-format on

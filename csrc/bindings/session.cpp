@@ -33,7 +33,11 @@ void bind_results(py::module_& module) {
       .def_readonly("total", &Stats::total)
       .def_readonly("first_text", &Stats::first_text)
       .def_readonly("first_audio", &Stats::first_audio)
-      .def_readonly("speech_seconds", &Stats::speech_seconds);
+      .def_readonly("speech_seconds", &Stats::speech_seconds)
+      .def_property_readonly("decoder_counts", [](const Stats& self) {
+        const auto [passes, forced, drafted, accepted] = self.decoder;
+        return std::array{passes, forced, drafted, accepted};
+      });
 }
 
 }  // namespace

@@ -118,7 +118,11 @@ omni_status omni_session_stats(omni_session* session, const omni_stats** stats) 
                            .first_text = now.first_text.value_or(-1),
                            .first_audio = now.first_audio.value_or(-1),
                            .speech_seconds = now.speech_seconds,
-                           .context_length = session->session->context_length()};
+                           .context_length = session->session->context_length(),
+                           .decoder_passes = now.decoder.passes,
+                           .forced_tokens = now.decoder.forced,
+                           .drafted_tokens = now.decoder.drafted,
+                           .accepted_tokens = now.decoder.accepted};
     return &session->stats_view;
   });
 }

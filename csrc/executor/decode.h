@@ -3,8 +3,26 @@
 
 #include "executor/work.h"
 #include "prompt/input_token.h"
+#include "text/tokenizer.h"
 
 namespace omni {
+
+// Tokens that are expected to follow those of a pass. They go through the same pass, and each gets
+// the results that a later pass of that token alone would give it.
+struct Draft {
+  std::span<const Token> tokens;
+  // So many of the first are worth their arithmetic. The rest are worth only what a pass that waits
+  // for memory has to spare.
+  int likely_count = 0;
+  bool is_forced = false;  // rather than guessed
+
+  void shorten(int count) { tokens = tokens.first(std::min<size_t>(tokens.size(), count)); }
+};
+
+struct DraftResults {
+  std::vector<float> hidden;  // [tokens, width]
+  std::vector<float> logits;  // [tokens, vocabulary]
+};
 
 // Feeds tokens into a KV cache from position `first`. A prefill and a decode step are both this,
 // and any number of them, of any lengths, can share a pass.
@@ -27,6 +45,9 @@ struct Decode : Work {
   int hidden_tokens = 0;  // the last so many have their hidden states appended to `hidden`
   std::vector<float>* hidden = nullptr;
   std::vector<float>* logits = nullptr;  // of the last token, if wanted
+  // Only with `logits`. It does not count towards `size`, and the pass shortens it to what fits.
+  Draft draft;
+  DraftResults* draft_results = nullptr;
 };
 
 // Moves `count` tokens within a cache, and turns their keys to the new positions.

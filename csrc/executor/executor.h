@@ -90,7 +90,7 @@ class Job {
   bool is_unwanted() const;
   // Resumes the task after its item, and returns once it waits for a worker, pauses or ends.
   void advance(Step step);
-  // Returns false if the item has failed instead.
+  // Returns false if the item has failed instead, or needs no worker.
   bool enqueue();
 
   Executor& executor_;

@@ -49,6 +49,7 @@ bool Job::is_unwanted() const {
 bool Job::enqueue() {
   try {
     if (is_unwanted()) throw Interrupted();
+    if (!waiting_.work->needs_stream) return false;
     executor_.enqueue(*this);
     return true;
   } catch (...) {

@@ -37,7 +37,14 @@ struct Work {
   // An item that is interrupted has changed nothing that counts, and can run again.
   bool interruptible = true;
   bool waits = true;           // otherwise a GPU may still be running it when its task goes on
+  bool needs_stream = true;    // otherwise it is never queued or run
   std::exception_ptr failure;  // for a fault within a batch that is this item's alone
+};
+
+// No work, but a point at which a task may be paused or interrupted, as it may at any item.
+struct Checkpoint : Work {
+  Checkpoint() : Work(Stage::kDecode) { needs_stream = false; }
+  void run(const Model&, Stream&) override {}
 };
 
 // An item that is simply a function, for what runs seldom and alone.

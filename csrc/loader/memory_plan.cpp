@@ -99,7 +99,8 @@ class Rehearsal {
       on(Stage::kPrefill, [&](Stream& s) {
         const Tensor x = s.scratch(std::min(kMaxPassTokens, total - first), decoder.stack.width());
         const CacheRow* table = s.upload(cache.causal_rows(s, first, x.rows)).data();
-        decoder.logits(s, decoder.stack.forward(s, x, table, x.rows).last_rows(1));
+        const Tensor states = decoder.stack.forward(s, x, table, x.rows);
+        decoder.logits(s, states.last_rows(std::min(x.rows, 1 + kMaxDraftTokens)));
       });
     }
   }

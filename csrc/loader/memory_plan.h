@@ -15,6 +15,8 @@ inline constexpr int kLongContext = 8192;  // of chat and streaming
 // The most tokens in one pass of the decoder. It bounds the scratch that is planned, and the work
 // that an interruption loses.
 inline constexpr int kMaxPassTokens = 288;
+// The most of those that are drafted. Each has its own logits.
+inline constexpr int kMaxDraftTokens = 32;
 
 // The three parts of a session's state, in bytes.
 size_t kv_cache_bytes(const Model& model, int tokens);

@@ -38,6 +38,7 @@ SpecialTokens::SpecialTokens(const Tokenizer& tokenizer) {
   tts_eos = find("<|tts_eos|>");
   tts_pad = find("<|tts_pad|>");
   listen = find("<|listen|>");
+  speak = find("<|speak|>");
   chunk_eos = find("<|chunk_eos|>");
   chunk_tts_eos = find("<|chunk_tts_eos|>");
   turn_eos = find("<|turn_eos|>");

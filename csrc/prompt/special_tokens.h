@@ -20,7 +20,7 @@ struct SpecialTokens {
   bool is_omni() const { return listen != kNoToken && unit != kNoToken; }
 
   Token im_end, end_of_text, end_of_sequence, think, think_end, tts_bos, tts_eos, tts_pad, listen,
-      chunk_eos, chunk_tts_eos, turn_eos, unit, unit_end;
+      speak, chunk_eos, chunk_tts_eos, turn_eos, unit, unit_end;
   Tokens bad;          // never drawn in duplex, nor in a spoken streamed reply
   Tokens unspeakable;  // also left out of a spoken streamed reply
   // The parts that the decoder's checkpoint did not have, each with the cause and the cure.

@@ -36,6 +36,7 @@ inline constexpr int kShortestWindow = 8;  // of speech tokens, that the flow ca
   OPTION(int, force_listen_count, 0, kMany, 3)                                              \
   OPTION(int, max_unit_tokens, 1, 256, 20)                                                  \
   OPTION(bool, finish_speech, 0, 1, true)                                                   \
+  OPTION(bool, speculate, 0, 1, true)                                                       \
   OPTION(float, speech_temperature, 0, 100, 0.8f)                                           \
   OPTION(std::optional<SpeechAttention>, speech_attention, 0, 3, std::nullopt)              \
   OPTION(std::optional<int>, flow_steps, 1, Flow::kMaxSteps, std::nullopt)                  \

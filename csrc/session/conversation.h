@@ -51,10 +51,17 @@ struct SessionState {
   // The mode's logits processors, with the stop conditions that its loop wants.
   DecodeStep::Rules rules(const Request& request, std::vector<StopCondition> stops) const {
     const SamplingParams& params = request.params;
-    return {
-        {params, logits_processors(options.mode, params, model.special_tokens(), request.speak)},
-        std::move(stops),
-        request.options.force_tokens};
+    const SpecialTokens& special = model.special_tokens();
+    using Rules = DecodeStep::Rules;
+    return {.sampler = {params, logits_processors(options.mode, params, special, request.speak)},
+            .stop_conditions = std::move(stops),
+            .forced = request.options.force_tokens,
+            .drafts = !params.speculate               ? Rules::kNothing
+                      : request.options.as_if_sampled ? Rules::kGuess
+                                                      : Rules::kGuessAndText,
+            .closers = options.mode == Mode::kDuplex
+                           ? Tokens{special.listen, special.chunk_eos, special.chunk_tts_eos}
+                           : end_tokens(options.mode, special)};
   }
 
   // For what the user gives, as against what the model writes.

@@ -1,14 +1,29 @@
 #include "session/decode_step.h"
 
+#include "loader/memory_plan.h"
+
 namespace omni {
 
-Task DecodeStep::next(int leave) {
-  co_await feed(true, leave);
+DecodeStep::DecodeStep(Sequence& sequence, TextRandom& random, Rules rules, Tokens& chosen,
+                       Tokens* history)
+    : sequence_(sequence),
+      random_(random),
+      rules_(std::move(rules)),
+      chosen_(chosen),
+      history_(history) {
+  if (rules_.drafts == Rules::kGuessAndText && !rules_.forced)
+    lookup_.emplace(sequence.model().tokenizer(), sequence.keys());
+}
+
+Task DecodeStep::next(Outlook outlook) {
+  const Sequence::Wanted wanted = {.logits = true, .leave = outlook.leave, .draft = draft(outlook)};
+  co_await feed(wanted);
   token.reset();
   if (!rules_.forced) {
     token = rules_.sampler.sample(sequence_.logits, history_ ? *history_ : own_history_, random_);
   } else if (chosen_.size() < rules_.forced->size()) {
     token = (*rules_.forced)[chosen_.size()];
+    ++sequence_.counts.forced;
   }
   if (token) chosen_.push_back(*token);
 }
@@ -23,16 +38,39 @@ std::optional<EndReason> DecodeStep::stop_reason() const {
 
 void DecodeStep::accept(Token accepted, bool keeps_hidden) {
   sequence_.push(accepted);
+  if (lookup_) lookup_->add(accepted);
   owes_hidden_ = keeps_hidden;
 }
 
 Task DecodeStep::finish() {
-  if (owes_hidden_) co_await feed(false, 0);
+  const Sequence::Wanted wanted;
+  if (owes_hidden_) co_await feed(wanted);
 }
 
-Task DecodeStep::feed(bool wants_logits, int leave) {
-  const int hidden_tokens = std::exchange(owes_hidden_, false);
-  co_await sequence_.flush({wants_logits, hidden_tokens, leave});
+Draft DecodeStep::draft(const Outlook& outlook) {
+  // Tokens that are left waiting would come between this pass and its draft.
+  if (rules_.drafts == Rules::kNothing || outlook.room <= 0 || outlook.leave > 0) return {};
+  if (rules_.drafts == Rules::kGuessAndText && rules_.forced) {
+    std::span<const Token> rest = std::span(*rules_.forced).subspan(chosen_.size());
+    rest = rest.first(std::min<size_t>({rest.size(), size_t(outlook.room), kMaxDraftTokens}));
+    const int count = std::ranges::find_first_of(rest, rules_.closers) - rest.begin();
+    return {rest.first(count), count, true};
+  }
+
+  drafted_.clear();
+  if (outlook.guess != kNoToken) drafted_.push_back(outlook.guess);
+  int likely_count = drafted_.size();
+  // How a reply will begin does not follow from the end of its prompt.
+  if (lookup_ && !(chosen_.empty() && drafted_.empty())) {
+    const bool has_spare = drafted_.empty() && sequence_.length() == sequence_.fed_tokens() + 1;
+    likely_count += lookup_->extend(drafted_, outlook.room - drafted_.size(), has_spare);
+  }
+  return {drafted_, likely_count};
+}
+
+Task DecodeStep::feed(Sequence::Wanted wanted) {
+  wanted.hidden_tokens = std::exchange(owes_hidden_, false);
+  co_await sequence_.flush(wanted);
   hidden.insert(hidden.end(), sequence_.hidden.begin(), sequence_.hidden.end());
 }
 

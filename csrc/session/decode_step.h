@@ -2,15 +2,19 @@
 // its own short loop around it:
 //
 //   for (;;) {
-//     co_await step.next();
+//     co_await step.next({.room = ...});
 //     ...  // use step.token
 //     if (step.stop_reason()) break;
 //     step.accept(*step.token, is_spoken);
 //   }
+//
+// Each pass also feeds a draft of the tokens to come. Every token is still drawn as usual, from the
+// same logits and random numbers, and one that was drafted only needs no pass of its own.
 #pragma once
 
 #include "sampling/sampler.h"
 #include "sampling/stop_conditions.h"
+#include "session/prompt_lookup.h"
 #include "session/sequence.h"
 
 namespace omni {
@@ -21,21 +25,25 @@ class DecodeStep {
     Sampler sampler;
     std::vector<StopCondition> stop_conditions;
     std::optional<Tokens> forced;  // these take the sampler's place
+    // What may be drafted. The text is the forced tokens, or else what a lookup finds.
+    enum Drafts { kNothing, kGuess, kGuessAndText } drafts;
+    Tokens closers;  // these end the loop, which does not feed them
+  };
+
+  // What a mode knows of the next step.
+  struct Outlook {
+    int leave = 0;           // the choice is made before so many of the waiting tokens
+    int room = 0;            // the most tokens that are worth drafting, from this choice on
+    Token guess = kNoToken;  // what the choice nearly always is
   };
 
   // Each choice is added to `chosen`, which starts empty. `history` is what the logits processors
   // look back on: without one, the tokens that this reply has drawn.
   DecodeStep(Sequence& sequence, TextRandom& random, Rules rules, Tokens& chosen,
-             Tokens* history = nullptr)
-      : sequence_(sequence),
-        random_(random),
-        rules_(std::move(rules)),
-        chosen_(chosen),
-        history_(history) {}
+             Tokens* history = nullptr);
 
-  // Sets `token`, or unsets it if the forced tokens have run out. The choice is made after all but
-  // the last `leave` waiting tokens.
-  Task next(int leave = 0);
+  // Sets `token`, or unsets it if the forced tokens have run out.
+  Task next(Outlook outlook);
   // Why the reply should end with the latest choice, if it should. The first condition that holds
   // decides.
   std::optional<EndReason> stop_reason() const;
@@ -51,7 +59,9 @@ class DecodeStep {
   std::vector<float> hidden;  // [tokens, width]
 
  private:
-  Task feed(bool wants_logits, int leave);
+  // It refers to `drafted_` or the forced tokens.
+  Draft draft(const Outlook& outlook);
+  Task feed(Sequence::Wanted wanted);
 
   Sequence& sequence_;
   TextRandom& random_;
@@ -59,6 +69,8 @@ class DecodeStep {
   Tokens& chosen_;
   Tokens* history_;
   Tokens own_history_;
+  std::optional<PromptLookup> lookup_;
+  Tokens drafted_;
   bool owes_hidden_ = false;
 };
 

@@ -17,12 +17,28 @@ struct Event {
   int forgotten = 0;  // tokens that left the context
 };
 
+// The decoder's passes over its weights, and the tokens that could do without one of their own.
+struct DecoderCounts {
+  int64_t passes = 0;
+  int64_t forced = 0;    // that were given rather than drawn
+  int64_t drafted = 0;   // that were guessed, and fed ahead
+  int64_t accepted = 0;  // of those, that were then chosen
+
+  void operator+=(const DecoderCounts& more) {
+    passes += more.passes;
+    forced += more.forced;
+    drafted += more.drafted;
+    accepted += more.accepted;
+  }
+};
+
 // Of the latest reply or unit and its input, in seconds of computing.
 struct Stats {
   std::array<double, kStageNames.size()> stages = {};
   double total = 0;
   std::optional<double> first_text, first_audio;
   double speech_seconds = 0;  // of sound made
+  DecoderCounts decoder;
 };
 
 // Of the same, in tokens.

@@ -57,6 +57,8 @@ struct ReplyOptions {
   // For an engine.
   std::shared_ptr<const Prefix> prefix;  // chat: what it shares with the prompt is copied, not fed
   int ahead = 1;                         // the most events that are made before they are asked for
+  // For a measurement. Forced tokens cost what drawn ones do that no lookup foresees: a pass each.
+  bool as_if_sampled = false;
 
   void check(Mode mode, int vocabulary_size) const;
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "executor/decode.h"
 #include "executor/encode.h"
 #include "loader/memory_plan.h"
 
@@ -33,6 +32,7 @@ void Sequence::reserve(int tokens) {
     auto larger = std::make_shared<KvBuffer>(runtime_.model(), tokens);
     if (!source_ && !keys_.empty()) source_ = buffer_;
     buffer_ = std::move(larger);
+    drop_draft();
   }
   capacity_ = tokens;
 }
@@ -54,6 +54,7 @@ void Sequence::assign(std::span<const InputToken> tokens, int reusable, const Pr
 }
 
 void Sequence::truncate(int length) {
+  drop_draft();
   keys_.resize(std::min<size_t>(keys_.size(), length));
   queue_.resize(std::min(queue_.size(), length - keys_.size()));
   if (keys_.empty()) source_.reset();
@@ -61,6 +62,7 @@ void Sequence::truncate(int length) {
 
 Prefix Sequence::release(std::shared_ptr<Runtime> runtime) {
   queue_.clear();
+  drop_draft();
   capacity_ = 0;
   return {std::move(runtime), std::move(buffer_), std::exchange(keys_, {})};
 }
@@ -80,6 +82,7 @@ void Sequence::fields(Archive& archive) {
     if (!buffer_ && fed.size() <= kMaxContext) reserve(fed.size());
     keys_ = std::move(fed);
     queue_.clear();
+    drop_draft();
     const auto media = std::make_shared<Media>(Media{{}, std::move(embeddings)});
     int index = 0;
     for (const int64_t key : waiting)
@@ -108,22 +111,52 @@ Task Sequence::flush(Wanted wanted) {
   co_await copy_in();
   co_await encode(wanted.interruptible);
   hidden.clear();
+  if (std::ssize(queue_) == wanted.leave + 1 && is_drafted(queue_.front())) {
+    // A reply pauses and stops between the same tokens as it would without the draft.
+    Checkpoint checkpoint;
+    checkpoint.interruptible = wanted.interruptible;
+    co_await checkpoint;
+    take_drafted(wanted);
+  }
   while (std::ssize(queue_) > wanted.leave) {
+    drop_draft();
     Decode pass(cache(), keys_.size(), std::span(queue_).first(queue_.size() - wanted.leave));
     pass.interruptible = wanted.interruptible;
     pass.hidden_tokens = std::min(wanted.hidden_tokens, pass.size());
     pass.hidden = &hidden;
     pass.logits = wanted.logits ? &logits : nullptr;
+    pass.draft = wanted.draft;
+    pass.draft_results = &draft_.results;
     pass.shorten(kMaxPassTokens);  // and the scheduler may shorten it again
     co_await pass;
     for (const InputToken& token : pass.tokens) keys_.push_back(token.key);
     queue_.erase(queue_.begin(), queue_.begin() + pass.size());
+    draft_.tokens.assign(pass.draft.tokens.begin(), pass.draft.tokens.end());
+    draft_.taken = 0;
+    draft_.is_forced = pass.draft.is_forced;
+    ++counts.passes;
+    if (!draft_.is_forced) counts.drafted += draft_.tokens.size();
   }
+}
+
+void Sequence::take_drafted(const Wanted& wanted) {
+  const Decoder& decoder = runtime_.model().decoder();
+  const auto copy_row = [&](const std::vector<float>& rows, size_t width, std::vector<float>& to) {
+    const auto row = rows.begin() + draft_.taken * width;
+    to.assign(row, row + width);
+  };
+  if (wanted.logits) copy_row(draft_.results.logits, decoder.vocabulary_size(), logits);
+  if (wanted.hidden_tokens > 0) copy_row(draft_.results.hidden, decoder.stack.width(), hidden);
+  keys_.push_back(queue_.front().key);
+  queue_.erase(queue_.begin());
+  ++draft_.taken;
+  if (!draft_.is_forced) ++counts.accepted;
 }
 
 Task Sequence::replace(int start, int count, std::span<const InputToken> tokens, int leave) {
   // Waiting tokens attend to those that are about to go.
   co_await flush({.leave = leave, .interruptible = false});
+  drop_draft();
   const int end = start + count;
   ShiftCache shift(Stage::kPrefill, cache(), end, start + tokens.size(), keys_.size() - end,
                    runtime_.model().decoder().stack.rope());
@@ -137,6 +170,7 @@ Task Sequence::replace(int start, int count, std::span<const InputToken> tokens,
     pass.interruptible = false;
     pass.shorten(kMaxPassTokens);
     co_await pass;
+    ++counts.passes;
     start += pass.size();
     tokens = tokens.subspan(pass.size());
   }

@@ -1,10 +1,16 @@
 // A conversation as the decoder has it: the KV cache, and the tokens that wait to enter it. Tokens
 // wait until a draw, a hand-over or a cut needs them, so that one pass over the weights serves as
 // many as it can.
+//
+// A pass may also feed a draft, whose keys and values then lie just beyond the cache's end. If its
+// next token is the only one to be fed next, the results are there already. Otherwise the draft is
+// written over. So nothing but the number of passes shows whether there was one.
 #pragma once
 
+#include "executor/decode.h"
 #include "executor/task.h"
 #include "session/archive.h"
+#include "session/events.h"
 
 namespace omni {
 
@@ -31,6 +37,7 @@ class Sequence {
     int hidden_tokens = 0;  // the hidden states of so many of the last tokens fed
     int leave = 0;          // tokens at the end of the queue that go on waiting
     bool interruptible = true;
+    Draft draft;  // only with `logits`, and without `leave`
   };
 
   explicit Sequence(Runtime& runtime) : runtime_(runtime) {}
@@ -39,6 +46,7 @@ class Sequence {
   void reserve(int tokens);
   // Throws if there is not the memory to do that, but takes none.
   void require_memory(int tokens, std::string_view cure) const;
+  const Model& model() const { return runtime_.model(); }
   int capacity() const { return capacity_; }
   nn::KvCache cache() const { return buffer_ ? buffer_->cache : nn::KvCache(); }
 
@@ -71,14 +79,31 @@ class Sequence {
   Task copy_in();
 
   std::vector<float> logits, hidden;
+  DecoderCounts counts;
 
  private:
+  // The latest pass's draft, of which the first `taken` tokens have since joined the sequence.
+  struct FedDraft {
+    Tokens tokens;
+    size_t taken = 0;
+    bool is_forced = false;
+    DraftResults results;
+  };
+
+  bool is_drafted(const InputToken& token) const {
+    return draft_.taken < draft_.tokens.size() && draft_.tokens[draft_.taken] == token.key;
+  }
+  // Feeds the first waiting token, which must be drafted, without a pass.
+  void take_drafted(const Wanted& wanted);
+  void drop_draft() { draft_.tokens.clear(); }
+
   Runtime& runtime_;
   std::shared_ptr<const KvBuffer> buffer_;
   std::shared_ptr<const KvBuffer> source_;  // if set, the fed tokens are still in this one
   int capacity_ = 0;
   std::vector<int64_t> keys_;  // of the fed tokens
   std::vector<InputToken> queue_;
+  FedDraft draft_;
 };
 
 }  // namespace omni

@@ -131,6 +131,7 @@ void Session::run(Task task, const StopRequest& stop) {
 Job::Next Session::after_step(const Job::Step& step) {
   stats_.total += step.seconds;
   if (step.stage) stats_.stages[static_cast<int>(*step.stage)] += step.stage_seconds;
+  stats_.decoder += std::exchange(state_->sequence.counts, {});
   const std::deque<Event>& events = state_->events;
   const bool has_news = known_events_ < events.size();
   for (; known_events_ < events.size(); ++known_events_) {

@@ -1,4 +1,8 @@
-"""Times each stage, and whole seconds of a duplex call. Tokens are forced, so any weights serve."""
+"""Times each stage, and whole seconds of a duplex call.
+
+Tokens are forced, so any weights serve. Each text token still pays for the pass that a drawn one
+would need, and only a second's first decision is guessed, as it is within a turn of a real call.
+"""
 
 from __future__ import annotations
 
@@ -56,12 +60,12 @@ class Workload:
         self.unit(call, "listen_audio")
         return call
 
-    def unit(self, call: Session, name: str) -> Stats:
+    def unit(self, call: Session, name: str, *, as_if_sampled: bool = True) -> Stats:
         """`name` is "listen" or "speak", and then "_audio" or "_video"."""
         call.prefill(*([next(self.frames)] if name.endswith("video") else []), self.sound)
         text = "<|speak|>1234<|chunk_eos|>" if name.startswith("speak") else "<|listen|>"
-        for _ in call.generate(force_tokens=self.model.tokenize(text, special=True).tolist()):
-            pass
+        tokens = self.model.tokenize(text, special=True).tolist()
+        list(call._generate(force_tokens=tokens, as_if_sampled=as_if_sampled))
         return call.stats
 
     def first_audio(self, turns: Session) -> float:
@@ -74,7 +78,7 @@ class Workload:
         turns.prefill(self.sound, chunk=True)
         start = time.perf_counter()
         turns.prefill(self.sound, chunk=True, last=True)
-        for event in turns.generate(force_tokens=words):
+        for event in turns._generate(force_tokens=words, as_if_sampled=True):
             if isinstance(event, Speech):
                 return time.perf_counter() - start
         raise Error("the reply made no speech to time; try synthetic:full")
@@ -84,7 +88,8 @@ class Workload:
         sampling = Sampling(first_window=first_window)
         with self.model.session("streaming", speak=True, sampling=sampling, seed=0) as turn:
             turn.prefill(self.sound)
-            for event in turn.generate(force_tokens=self.model.tokenize("1" * 40).tolist()):
+            words = self.model.tokenize("1" * 40).tolist()
+            for event in turn._generate(force_tokens=words, as_if_sampled=True):
                 if isinstance(event, Speech):
                     turn.interrupt()
             return turn.stats
@@ -113,6 +118,7 @@ def run(
             work.unit(call, "speak_video")
         for name in UNITS[2:]:
             units[name] = [work.unit(call, name) for _ in range(repeats)]
+        forced = [work.unit(call, "speak_audio", as_if_sampled=False) for _ in range(repeats)]
     for stage in set(STAGES) - set(DECODER_ROWS):
         seconds[stage] = [unit.stages[stage] for unit in units["speak_video"]]
         ops[stage] = [record for record in records if record.stage == stage]
@@ -129,7 +135,8 @@ def run(
         "read_gb_per_s": round(ceilings.read / 1e9, 1),
         "gflop_per_s": {str(bits): round(rate / 1e9) for bits, rate in ceilings.multiply.items()},
         "stages": {name: _rates(median(seconds[name]), ops[name], ceilings) for name in STAGES},
-        "units": {name: {"ms": _milliseconds(totals[name])} for name in UNITS},
+        "units": {name: _unit_cost(units[name]) for name in UNITS},
+        "forced_text": _unit_cost(forced),  # `speak_audio` if its words are known beforehand
         "first_audio": {"ms": _milliseconds(first_audio)},
         "live": {name: total < 1 for name, total in totals.items()},
         "reply": {
@@ -144,6 +151,13 @@ def run(
 
 def _milliseconds(seconds: float) -> float:
     return round(1000 * seconds, 3)
+
+
+def _unit_cost(units: list[Stats]) -> dict[str, float]:
+    return {
+        "ms": _milliseconds(median(unit.total for unit in units)),
+        "decoder_passes": max(unit.decoder_passes for unit in units),
+    }
 
 
 def _median_milliseconds(times: list[float | None]) -> float | None:

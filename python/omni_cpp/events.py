@@ -92,11 +92,23 @@ class Utterance:
     end: float
 
 
+_ADDED_STATS = (
+    "total",
+    "covered",
+    "decoder_passes",
+    "forced_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
+)
+
+
 @dataclass(frozen=True)
 class Stats:
     """Seconds of computing for one reply or duplex unit, its input included.
 
     `covered` is the length of the call or the speech that this bought: 1 for a duplex unit.
+    Forced tokens were given rather than drawn. Drafted ones were guessed, and each that was
+    accepted saved one of the decoder's passes over its weights.
     """
 
     stages: dict[str, float]
@@ -105,6 +117,10 @@ class Stats:
     first_audio: float | None
     covered: float
     real_time_factor: float | None = field(init=False)
+    decoder_passes: int = 0
+    forced_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def __post_init__(self) -> None:
         factor = self.total / self.covered if self.covered else None
@@ -112,14 +128,15 @@ class Stats:
 
     def __add__(self, later: Stats) -> Stats:
         stages = {name: seconds + later.stages[name] for name, seconds in self.stages.items()}
-        total, covered = self.total + later.total, self.covered + later.covered
-        return replace(self, stages=stages, total=total, covered=covered)
+        sums = {name: getattr(self, name) + getattr(later, name) for name in _ADDED_STATS}
+        return replace(self, stages=stages, **sums)
 
     @classmethod
     def from_native(cls, stats: runtime.Stats, *, duplex: bool) -> Stats:
         stages = dict(zip(runtime.STAGES, stats.stages, strict=True))
         covered = 1.0 if duplex else stats.speech_seconds
-        return cls(stages, stats.total, stats.first_text, stats.first_audio, covered)
+        firsts = stats.first_text, stats.first_audio
+        return cls(stages, stats.total, *firsts, covered, *stats.decoder_counts)
 
 
 @dataclass(frozen=True)

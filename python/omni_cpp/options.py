@@ -43,6 +43,7 @@ class Sampling:
     finish_speech: bool | None = _option(
         "duplex: speak a turn to its end, where OpenBMB's code cuts it at a second"
     )
+    speculate: bool | None = _option("draft tokens ahead, to need fewer passes of the decoder")
     speech_temperature: float | None = _option("the temperature of speech tokens")
     speech_attention: str | None = _option("streaming: what speech attends to of its earlier text")
     flow_steps: int | None = _option("steps of the vocoder's flow, usually 5; fewer are faster")

@@ -217,6 +217,7 @@ class Session:
     def _generate(self, **options: Any) -> Iterator[Event]:
         """What a chat's prompt shares with `prefix` is copied from it. The executor makes up to
         `ahead` events before they are asked for, so that a slow reader misses no batch.
+        With `as_if_sampled`, forced tokens cost the passes that drawn ones would, for a timing.
         """
         return _Events(self._native, self._native.generate(self._reply_options(**options)))
 

@@ -246,6 +246,10 @@ typedef struct omni_stats {
   double first_text, first_audio; /* negative if there was none */
   double speech_seconds;          /* of sound made */
   int64_t context_length;         /* in tokens */
+  int64_t decoder_passes;         /* over its weights */
+  int64_t forced_tokens;          /* that were given rather than drawn */
+  int64_t drafted_tokens;         /* that were guessed, and fed ahead */
+  int64_t accepted_tokens;        /* of those, that were right, and so saved a pass each */
 } omni_stats;
 
 /* Tokens of the same. The input is known as soon as omni_session_generate returns. */

@@ -68,7 +68,8 @@ Task ChatReply::write(std::span<const InputToken> prompt) {
   // any.
   std::optional<size_t> spoken_count;
   for (;;) {
-    co_await step.next();
+    const int room = most - 1 - session_.chosen.size();
+    co_await step.next({.room = room});
     if (!step.token || step.stop_reason() == EndReason::kEnd) break;
     const Token token = *step.token;
     const bool is_spoken = text_.add(token) && request_.speak;
@@ -102,6 +103,7 @@ Task ChatReply::recite(std::span<const InputToken> prompt) {
     spoken_.ids.push_back(token.key);
     text_.add(token.key);
   }
+  sequence_.counts.forced += prompt.size() - first;
   spoken_.hidden = std::move(sequence_.hidden);
 }
 

@@ -9,6 +9,8 @@ namespace omni {
 namespace {
 
 constexpr size_t kUnitCharacters = 28;
+// <|speak|> and three tokens of text. After those, the unit's end is too likely for a draft.
+constexpr int kUsualUnitTokens = 4;
 constexpr size_t kFirstChunk = 16480;
 
 class Duplex final : public Conversation {
@@ -208,7 +210,16 @@ class Duplex final : public Conversation {
 
     decision.closer = special_.chunk_eos;
     for (int leave = unit_.trailing_text.value_or(0);; leave = 0) {
-      co_await step.next(leave);
+      // Within a turn, a unit nearly always begins with <|speak|>. Between turns it mostly
+      // listens, which needs no second pass, and so nothing is guessed.
+      const int expected = options.force_tokens ? most
+                           : speaking_          ? std::min(most, kUsualUnitTokens)
+                                                : 0;
+      const DecodeStep::Outlook outlook = {
+          .leave = leave,
+          .room = expected - static_cast<int>(choices.size()),
+          .guess = speaking_ && choices.empty() ? special_.speak : kNoToken};
+      co_await step.next(outlook);
       if (!step.token) break;
       const Token token =
           step.token == special_.listen && speaking_ ? special_.tts_bos : *step.token;

@@ -384,7 +384,9 @@ class Streaming final : public Conversation {
     bool has_spoken = false;
     for (;;) {
       const size_t fed = reply.size();
-      co_await step.next();
+      // A draft ends with its chunk, which would otherwise wait for tokens of the next.
+      const int room = std::min<size_t>(most, released.size() + kChunkTokens) - fed;
+      co_await step.next({.room = room});
       const std::optional<EndReason> stops = step.stop_reason();
       const bool finished = stops == EndReason::kEnd;
       reason = stops.value_or(reason);

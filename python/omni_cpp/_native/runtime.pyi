@@ -92,6 +92,7 @@ class Utterance:
 class Stats:
     stages: list[float]
     total: float
+    decoder_counts: list[int]
     first_text: float | None
     first_audio: float | None
     speech_seconds: float

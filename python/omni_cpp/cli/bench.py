@@ -63,8 +63,9 @@ def _print(result: dict[str, Any]) -> None:
     for name, stage in result["stages"].items():
         print(f"{name:<14}{stage['ms']:>10.1f} ms{_rate(stage)}")
     print()
-    for name, unit in (result["units"] | {"first_audio": result["first_audio"]}).items():
-        print(f"{name:<14}{unit['ms']:>10.1f} ms")
+    for name, unit in (result["units"] | {"forced_text": result["forced_text"]}).items():
+        print(f"{name:<14}{unit['ms']:>10.1f} ms    decoder passes: {unit['decoder_passes']}")
+    print(f"{'first_audio':<14}{result['first_audio']['ms']:>10.1f} ms")
     text, sound, sooner = (f"{ms:.0f} ms" if ms else "none" for ms in result["reply"].values())
     print(f"\nA new session's reply: first text {text}, first audio {sound}", end=" ")
     print(f"({sooner} with --first-window {bench.SHORT_WINDOW})")

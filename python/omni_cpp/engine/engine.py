@@ -214,7 +214,7 @@ class Engine:
 
                 def second(*parts: Part) -> dict[str, float]:
                     call.prefill(*parts)
-                    list(call.generate(force_tokens=words))
+                    list(call._generate(force_tokens=words, as_if_sampled=True))
                     return call.stats.stages
 
                 second(sound)  # which has the system prompt and a short first window
