@@ -17,11 +17,11 @@ namespace omni::cpu {
 // consecutive inputs. Their activations are 32-bit words likewise: a float32 or such a pair.
 //
 // With kSpans, 128 values become 32 words of four bytes, and then their scale. Activations have one
-// more word, which cancels the offset of the weights' codes.
+// more word for each run of quads that is summed apart, which cancels the weights' offset.
 enum class Dense { kFloat, kHalf, kPairs, kSpans };
 
 inline constexpr int kSpanValues = 128, kSpanQuads = kSpanValues / 4;
-inline constexpr int kSpanWeightWords = kSpanQuads + 1, kSpanInputWords = kSpanQuads + 2;
+inline constexpr int kSpanWeightWords = kSpanQuads + 1;
 
 struct DenseJob {
   const void* panel;
@@ -124,6 +124,7 @@ struct Kernels {
   int lanes;
   int dense_width;
   int block_width;
+  int span_input_words;
   bool has_pairs;
   bool short_sums;  // products of bytes are summed in 16 bits, as on AVX2 without VNNI
 

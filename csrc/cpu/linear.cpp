@@ -54,11 +54,12 @@ StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format
 }
 
 // Calls work(panel, first row, last row, worker). A task keeps to one panel, which then stays in
-// its core's cache, and a thread's next task is most likely the next panel.
+// its core's cache, and a thread's next task is most likely the next panel. With `by_blocks` a task
+// has one block of rows, so that those stay in the cache instead.
 void share_panels(ThreadPool& pool, int panels, int rows,
-                  FunctionRef<void(int, int, int, int)> work) {
+                  FunctionRef<void(int, int, int, int)> work, bool by_blocks = false) {
   const int blocks = divide_up(rows, kRowBlock);
-  const int splits = std::min(blocks, divide_up(8 * pool.size(), panels));
+  const int splits = by_blocks ? blocks : std::min(blocks, divide_up(8 * pool.size(), panels));
   pool.run(panels * splits, [&](int task, int worker) {
     const int64_t split = task / panels;
     const int first = blocks * split / splits * kRowBlock;
@@ -92,16 +93,19 @@ void multiply_dense(const Machine& machine, const Target& target, Arena& scratch
   const int inputs = target.op.x.columns, rows = target.op.y.rows;
   const int depth = part.format == Dense::kPairs ? divide_up(inputs, 2)
                     : part.format == Dense::kSpans
-                        ? divide_up(inputs, kSpanValues) * kSpanInputWords
+                        ? divide_up(inputs, kSpanValues) * machine.kernels.span_input_words
                         : inputs;
   const StagedRows x = stage_rows(machine, target.op, part.format, depth, scratch);
-  share_panels(machine.pool, part.panels, rows, [&](int panel, int first, int last, int) {
+  const auto work = [&](int panel, int first, int last, int) {
     const int likely_next = panel + 1;
     const bool fetches = rows > 4 && likely_next < part.panels;
     multiply_panel(machine.kernels, target, x, part.format, part.data + panel * part.panel_bytes,
                    fetches ? part.data + likely_next * part.panel_bytes : nullptr, panel, first,
                    last);
-  });
+  };
+  // Narrow panels of bytes use each activation too briefly to fetch it from further away.
+  const bool by_blocks = part.format == Dense::kSpans && machine.kernels.short_sums;
+  share_panels(machine.pool, part.panels, rows, work, by_blocks);
 }
 
 // `exact`: each thread expands one panel at a time to float32.

@@ -13,7 +13,6 @@ constexpr int kGroupVectors = kGroupValues / kLanes;
 template <int kVectors>
 OMNI_INLINE void read_values(Floats (&values)[kVectors], const float* x, int start, int count,
                              const auto& activate) {
-  OMNI_UNROLL
   for (int v = 0, i = start; v < kVectors; ++v, i += kLanes)
     values[v] = i < count ? activate(load_some(x + i, count - i), i, count - i) : Floats{};
 }
@@ -96,6 +95,12 @@ OMNI_INLINE void round_superblock(const Floats (&values)[8 * kGroupVectors],
     starts[0] = run_start(first, 32);
     starts[1] = run_start(second, 32);
   }
+}
+
+#else
+
+OMNI_INLINE int32_t run_start(Ints codes, int offset) {
+  return static_cast<int32_t>(sum_lanes(to_floats(codes))) * -offset;
 }
 
 #endif

@@ -17,7 +17,7 @@ OMNI_INLINE void share_group(const std::byte* group, int rows, const auto& tile)
   Words codes[8][kBlockVectors];
   const auto unpack = [&](int q, int v) {
     // Bytes that several quads share are read again, which costs less than spilling them.
-    if (kLead == 1) asm volatile("" : "+r"(group));
+    if (kLead == 1) keep_in_register(group);
     const Words quad = PanelReader<kType>::read_quad(group, q, v);
     return kKeeps ? codes[q][v] = quad : quad;
   };

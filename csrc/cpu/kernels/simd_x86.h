@@ -148,12 +148,7 @@ OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
 // second widens those. The kernels put off the second for as long as the sums are sure to fit.
 #define OMNI_SHORT_SUMS
 
-constexpr int kSpanMost = 63, kSpanOffset = 64;  // two products must fit 16 bits
-
-OMNI_INLINE Ints add_quad(Ints sum, Words codes, Ints quad) {
-  return sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((Native)codes, (Native)quad),
-                                       _mm256_set1_epi16(1));
-}
+constexpr int kSpanMost = 111, kSpanOffset = 111;
 
 // For an array that is better read again from the first cache than held in registers.
 template <typename Array>
@@ -163,6 +158,12 @@ OMNI_INLINE void keep_in_memory(Array& values) {
 
 // Finishes a sum here. Left free, the compiler puts off a tile's additions and spills their terms.
 OMNI_INLINE void keep_in_register(Ints& sum) { asm volatile("" : "+x"(sum)); }
+// Hides where a pointer came from, so that addresses near it are offsets from its register, and
+// what is read through it is read afresh.
+template <typename T>
+OMNI_INLINE void keep_in_register(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
 
 // In each lane, the sum of the products of two pairs of signed 16-bit numbers.
 OMNI_INLINE Ints dot_shorts(Ints a, Ints b) {

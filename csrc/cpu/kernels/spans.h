@@ -6,12 +6,15 @@
 #pragma once
 
 #include "cpu/kernels/dense.h"
-#include "cpu/kernels/functions.h"
+#include "cpu/kernels/quantize.h"
 
 namespace omni::cpu {
 namespace {
 
 constexpr int kSpanVectors = kSpanValues / kLanes;
+constexpr int kSpanRun = kShortSums ? 8 : kSpanQuads;  // quads that are summed before widening
+constexpr int kSpanRuns = kSpanQuads / kSpanRun, kRunVectors = kSpanVectors / kSpanRuns;
+constexpr int kSpanInputWords = kSpanQuads + 1 + kSpanRuns;
 
 // Without them, the transform would gather a span's mean into one large value.
 struct RandomSigns {
@@ -50,56 +53,97 @@ OMNI_INLINE void spread(Floats (&span)[kSpanVectors]) {
   }
 }
 
-// Writes the span's quads, and returns its scale. `total` gets the sum of its codes.
-OMNI_INLINE float round_span(Floats (&span)[kSpanVectors], float most, int offset, float* quads,
-                             float& total) {
-  spread(span);
-  Floats peaks = {};
-  Ints sums = {};
+// The size that becomes the code `most`. With 32-bit sums, that is the span's peak.
+//
+// A 16-bit sum of products is at most the product of its factors' lengths, so neither factor's may
+// pass 181, the root of 2^15. And two neighbouring activations must add up to no more than 2^15
+// over the weights' largest code. Rounding adds up to a half to each value.
+OMNI_INLINE float span_reach(const Floats (&span)[kSpanVectors], [[maybe_unused]] float most,
+                             [[maybe_unused]] bool is_weight) {
+  const float peak = peak_of(span);
+#ifdef OMNI_SHORT_SUMS
+  constexpr float kLongest = 179, kLargestPair = INT16_MAX / (kSpanOffset + kSpanMost) - 0.1f;
+  const float unit = peak > 1e-30f ? 1 / peak : 0;  // keeps the squares in range
+  Floats lengths = {}, pairs = {};
   OMNI_UNROLL
-  for (const Floats values : span) peaks = max(peaks, abs(values));
-  const float peak = max_lane(peaks), inverse = peak > 1e-30f ? most / peak : 0;
+  for (int first = 0; first < kSpanVectors; first += kRunVectors) {
+    Floats squares = {};
+    OMNI_UNROLL
+    for (int v = first; v < first + kRunVectors; ++v) {
+      const Floats values = span[v] * unit;
+      squares = fma(values, values, squares);
+      if (!is_weight) pairs = max(pairs, abs(values + swap_lanes<1>(values)));
+    }
+    lengths = max(lengths, sum_sharers(squares));
+  }
+  const Floats limits = {1, __builtin_sqrtf(max_lane(lengths)) * (most / kLongest),
+                         max_lane(pairs) * (most / kLargestPair)};
+  return peak * max_lane(limits);
+#else
+  return peak;
+#endif
+}
+
+// Writes the span's quads, and returns its scale. `sums` gets the sum of each run's codes.
+OMNI_INLINE float round_span(Floats (&span)[kSpanVectors], bool is_weight, float* quads,
+                             Ints (&sums)[kSpanRuns]) {
+  const float most = is_weight ? kSpanMost : 127;
+  spread(span);
+  const float reach = span_reach(span, most, is_weight);
+  const float inverse = reach > 1e-30f ? most / reach : 0;
   OMNI_UNROLL
   for (int v = 0; v < kSpanVectors; ++v) {
     const Ints codes = round_to_ints(span[v] * inverse);
-    // As a signed byte, an offset of 128 is one of -128.
-    store_bytes(quads + v * kLanes / 4, (codes + offset) << 24 >> 24);
-    sums += codes;
+    // The shifts make a code of 128 or more the signed byte that has its bits.
+    store_bytes(quads + v * kLanes / 4, is_weight ? (codes + kSpanOffset) << 24 >> 24 : codes);
+    sums[v / kRunVectors] += codes;
   }
-  total = sum_lanes(to_floats(sums));
-  return peak / most;
-}
-
-template <typename Activate>
-OMNI_INLINE void read_span(Floats (&span)[kSpanVectors], const float* x, int start, int count,
-                           const Activate& activate) {
-  for (int v = 0, i = start; v < kSpanVectors; ++v, i += kLanes) {
-    span[v] = i < count ? activate(load_some(x + i, count - i), i, count - i) : Floats{};
-  }
+  return reach / most;
 }
 
 void stage_spans(const Activation& before, const float* x, int count, float* words) {
   for (int start = 0; start < count; start += kSpanValues, words += kSpanInputWords) {
     Floats span[kSpanVectors] = {};
-    float total;
-    with_activation(before, [&](auto activate) { read_span(span, x, start, count, activate); });
-    words[kSpanQuads] = round_span(span, 127, 0, words, total);
-    store(words + kSpanQuads + 1, static_cast<int32_t>(total) * -kSpanOffset);
+    Ints sums[kSpanRuns] = {};
+    with_activation(before, [&](auto activate) { read_values(span, x, start, count, activate); });
+    words[kSpanQuads] = round_span(span, false, words, sums);
+    OMNI_UNROLL
+    for (int run = 0; run < kSpanRuns; ++run)
+      store(words + kSpanQuads + 1 + run, run_start(sums[run], kSpanOffset));
   }
 }
 
 void stage_span_weights(const float* row, int count, float* words) {
   for (int start = 0; start < count; start += kSpanValues, words += kSpanWeightWords) {
     Floats span[kSpanVectors];
-    float total;
-    read_span(span, row, start, count, [](Floats x, int, int) { return x; });
-    words[kSpanQuads] = round_span(span, kSpanMost, kSpanOffset, words, total) / kSpanValues;
+    Ints sums[kSpanRuns] = {};
+    read_values(span, row, start, count, [](Floats x, int, int) { return x; });
+    words[kSpanQuads] = round_span(span, true, words, sums) / kSpanValues;
   }
 }
 
 // sums: [kRows, kDenseVectors], which it adds to.
 template <int kRows>
 OMNI_INLINE void multiply_span(float* sums, const float* x, int64_t row_step, const float* panel) {
+#ifdef OMNI_SHORT_SUMS
+  Ints dots[kRows][kDenseVectors];
+  const float* rows[kRows];
+  OMNI_UNROLL
+  for (int r = 0; r < kRows; ++r) keep_in_register(rows[r] = x + r * row_step);
+  const auto word = [&](int r, int index) { return load<int32_t>(rows[r] + index); };
+  OMNI_UNROLL
+  for (int run = 0; run < kSpanRuns; ++run) {
+    dot_run<kSpanRun, kRows, true>(
+        [&](int q, int v) { return load<Words>(panel + (q * kDenseVectors + v) * kLanes); },
+        [&](int r, int q) { return word(r, run * kSpanRun + q); },
+        [&](int r) { return word(r, kSpanQuads + 1 + run); },
+        [&](int r, int v, Ints shorts) {
+          dots[r][v] = run == 0 ? widen(shorts) : dots[r][v] + widen(shorts);
+          keep_in_memory(dots[r][v]);
+        });
+    panel += kSpanRun * kDenseVectors * kLanes;
+  }
+#else
   Ints dots[kRows][kDenseVectors];
   OMNI_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -117,6 +161,7 @@ OMNI_INLINE void multiply_span(float* sums, const float* x, int64_t row_step, co
       for (int v = 0; v < kDenseVectors; ++v) dots[r][v] = add_quad(dots[r][v], codes[v], quad);
     }
   }
+#endif
   OMNI_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const Floats scale = splat(x[r * row_step + kSpanQuads]);
@@ -127,7 +172,7 @@ OMNI_INLINE void multiply_span(float* sums, const float* x, int64_t row_step, co
   }
 }
 
-void multiply_spans(const DenseJob& job) {
+[[gnu::flatten]] void multiply_spans(const DenseJob& job) {
   constexpr int kWidth = kDenseVectors * kLanes, kSpanBytes = 4 * kSpanWeightWords * kWidth;
   const int spans = job.depth / kSpanInputWords;
   const int64_t row_step = job.row_step;

@@ -22,6 +22,7 @@ constexpr Kernels make_table(const char* name) {
           .lanes = kLanes,
           .dense_width = kDenseVectors * kLanes,
           .block_width = kBlockWidth,
+          .span_input_words = kSpanInputWords,
           .has_pairs = kHasPairs,
           .short_sums = kShortSums,
           .dense = dense,
