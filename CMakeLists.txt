@@ -64,6 +64,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   omni_isa(avx_vnni ${avx2} -mavxvnni)
   omni_isa(avx512 ${avx512})
   omni_isa(avx512_bf16 ${avx512} -mavx512bf16)
+  omni_isa(amx ${avx512} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   omni_isa(neon)
   omni_isa(neon_dot -march=armv8.2-a+dotprod)
@@ -92,6 +93,9 @@ if(OMNI_TESTS)
     target_link_libraries(test_${name} PRIVATE omni_cpu)
     add_test(NAME ${name} COMMAND test_${name})
   endforeach()
+  target_sources(test_ops PRIVATE tests/native/emulated_kernels.cpp)
+  set_source_files_properties(tests/native/emulated_kernels.cpp PROPERTIES
+    COMPILE_OPTIONS "-O1;-fno-inline;-Wno-psabi")
 endif()
 
 # What is built beside the runtime, a file for each.

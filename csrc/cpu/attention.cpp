@@ -51,7 +51,13 @@ bool attend(const Machine& machine, const op::Attend& op) {
   const bool few =
       (relative.table || (fast && queries <= kFewQueries)) && size % (4 * kernels.lanes) == 0;
   if (relative.table && (!few || group > 1)) return false;
-  const int width = few ? kFewQueries : kernels.dense_width;
+  const bool shorts = !few && fast && kernels.short_sums;
+  int width = few ? kFewQueries : shorts ? kMaxPanelWidth : kernels.dense_width;
+  // A wide job rounds each key once for more queries, but every thread needs a job.
+  while (shorts && width > kernels.dense_width &&
+         op.sequences * layout.heads * divide_up(queries, width) < machine.pool.size()) {
+    width /= 2;
+  }
   const int tiles = divide_up(queries, width);
 
   machine.pool.run(op.sequences * layout.heads * tiles, [&](int task, int) {
@@ -84,7 +90,8 @@ bool attend(const Machine& machine, const op::Attend& op) {
       job.key_bias = relative.key_bias + head * size;
       job.distance_bias = relative.distance_bias + head * size;
     }
-    few ? kernels.attend_few(job) : kernels.attend_many(job, fast && size % 2 == 0);
+    if (few) return kernels.attend_few(job);
+    shorts ? kernels.attend_shorts(job) : kernels.attend_many(job, fast && size % 2 == 0);
   });
   return true;
 }

@@ -81,13 +81,13 @@ class CpuStream final : public Stream {
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Options& options)
-      : isa_(options.isa.empty() ? default_isa() : options.isa),
-        kernels_(kernels_for(isa_)),
+      : kernels_(options.kernels ? options.kernels
+                                 : kernels_for(options.isa.empty() ? default_isa() : options.isa)),
         precision_(options.precision),
         pool_(options.threads > 0 ? options.threads : usable_cores()) {}
 
   std::string description() const override {
-    return join_text("cpu (", isa_, ", ", pool_.size(),
+    return join_text("cpu (", kernels_ ? kernels_->name : "scalar", ", ", pool_.size(),
                      pool_.size() > 1 ? " threads)" : " thread)");
   }
   size_t free_bytes() const override { return available_memory(); }
@@ -103,7 +103,6 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  std::string isa_;
   const Kernels* kernels_;
   Precision precision_;
   ThreadPool pool_;

@@ -8,10 +8,13 @@
 
 namespace omni::cpu {
 
+struct Kernels;
+
 struct Options {
   Precision precision = Precision::kFast;
-  int threads = 0;  // 0: as many as affinity and the container's quota allow
-  std::string isa;  // empty: OMNI_CPP_ISA, or else the best that this CPU runs
+  int threads = 0;                   // 0: as many as affinity and the container's quota allow
+  std::string isa;                   // empty: OMNI_CPP_ISA, or else the best that this CPU runs
+  const Kernels* kernels = nullptr;  // the caller's own, in place of an instruction set
 };
 
 std::unique_ptr<Backend> make_backend(const Options& options);

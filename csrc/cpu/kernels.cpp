@@ -6,6 +6,10 @@
 #include <sys/sysctl.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include "base/error.h"
@@ -13,8 +17,23 @@
 namespace omni::cpu {
 
 extern const Kernels kAvx2, kAvxVnni, kAvx512, kAvx512Bf16, kNeon, kNeonDot, kNeonI8mm;
+const Kernels& amx_kernels();
 
 namespace {
+
+// Linux lends the tile registers only to a process that asks. It refuses if a thread's signal stack
+// is too small to hold them.
+[[maybe_unused]] bool may_use_tiles() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kFeatures = 1 << 22 | 1 << 24 | 1 << 25;  // AMX-BF16, AMX-TILE and AMX-INT8
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kFeatures) == kFeatures &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;
@@ -23,7 +42,9 @@ std::vector<const Kernels*> supported_kernels() {
   const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c");
   const bool avx512 =
       avx2 && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq") && HAS("avx512vnni");
-  if (avx512 && HAS("avx512bf16")) found.push_back(&kAvx512Bf16);
+  const bool bf16 = avx512 && HAS("avx512bf16");
+  if (bf16 && may_use_tiles()) found.push_back(&amx_kernels());
+  if (bf16) found.push_back(&kAvx512Bf16);
   if (avx512) found.push_back(&kAvx512);
   if (avx2 && HAS("avxvnni")) found.push_back(&kAvxVnni);
   if (avx2) found.push_back(&kAvx2);

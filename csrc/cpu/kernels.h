@@ -18,7 +18,10 @@ namespace omni::cpu {
 //
 // With kSpans, 128 values become 32 words of four bytes, and then their scale. Activations have one
 // more word for each run of quads that is summed apart, which cancels the weights' offset.
-enum class Dense { kFloat, kHalf, kPairs, kSpans };
+//
+// With kShorts, a row of activations or a tap of weights is pairs of 16-bit integers, and then
+// their scale.
+enum class Dense { kFloat, kHalf, kPairs, kSpans, kShorts };
 
 inline constexpr int kSpanValues = 128, kSpanQuads = kSpanValues / 4;
 inline constexpr int kSpanWeightWords = kSpanQuads + 1;
@@ -153,6 +156,11 @@ struct Kernels {
   void (*attend_many)(const AttentionJob& job, bool pairs);
   // Up to kFewQueries, for heads of a multiple of four vectors.
   void (*attend_few)(const AttentionJob& job);
+
+  // In 16-bit integers, and only with `short_sums`. The last takes up to kMaxPanelWidth queries.
+  void (*stage_shorts)(const Activation& before, const float* x, int count, float* words);
+  void (*convolve_shorts)(const DenseJob& job);
+  void (*attend_shorts)(const AttentionJob& job);
 
   // What the machine can do at best: these only read memory, or only multiply in registers. The
   // last returns how many operations it did.

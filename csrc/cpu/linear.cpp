@@ -33,8 +33,9 @@ struct StagedRows {
 StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format, int depth,
                       Arena& scratch) {
   const int rows = input_rows(op);
+  const int room = format == Dense::kShorts ? op.x.columns + machine.kernels.lanes : depth;
   // An odd number of cache lines keeps the rows of a tile in different cache sets.
-  const int stride = depth > 64 ? (divide_up(depth, 16) | 1) * 16 : depth;
+  const int stride = room > 64 ? (divide_up(room, 16) | 1) * 16 : room;
   const Tensor staged = scratch.tensor(rows, stride);
 
   machine.pool.run_ranges(rows, row_grain(op.x.columns), [&](int first, int last) {
@@ -45,6 +46,8 @@ StagedRows stage_rows(const Machine& machine, const op::Linear& op, Dense format
         std::fill_n(words, depth, 0.0f);
       } else if (format == Dense::kSpans) {
         machine.kernels.stage_spans(op.before, op.x.row(source), op.x.columns, words);
+      } else if (format == Dense::kShorts) {
+        machine.kernels.stage_shorts(op.before, op.x.row(source), op.x.columns, words);
       } else {
         machine.kernels.stage(format, op.before, op.x.row(source), op.x.columns, words);
       }
@@ -83,7 +86,9 @@ void multiply_panel(const Kernels& kernels, const Target& target, const StagedRo
                           .rows = rows,
                           .sums = sums,
                           .next = row == first ? next : nullptr};
-    format == Dense::kSpans ? kernels.spans(job) : kernels.dense(format, job);
+    format == Dense::kSpans    ? kernels.spans(job)
+    : format == Dense::kShorts ? kernels.convolve_shorts(job)
+                               : kernels.dense(format, job);
     target.finish(kernels, sums, kernels.dense_width, panel, row, rows);
   }
 }
@@ -91,7 +96,8 @@ void multiply_panel(const Kernels& kernels, const Target& target, const StagedRo
 void multiply_dense(const Machine& machine, const Target& target, Arena& scratch) {
   const PackedPart& part = target.part;
   const int inputs = target.op.x.columns, rows = target.op.y.rows;
-  const int depth = part.format == Dense::kPairs ? divide_up(inputs, 2)
+  const int depth = part.format == Dense::kPairs    ? divide_up(inputs, 2)
+                    : part.format == Dense::kShorts ? short_words(inputs)
                     : part.format == Dense::kSpans
                         ? divide_up(inputs, kSpanValues) * machine.kernels.span_input_words
                         : inputs;

@@ -33,6 +33,9 @@ inline int divide_up(int64_t count, int step) {
   return static_cast<int>((count + step - 1) / step);
 }
 
+// Of a row or a tap in Dense::kShorts.
+inline int short_words(int inputs) { return divide_up(inputs, 2) + 1; }
+
 // The fewest rows of this length that are worth handing to another thread.
 inline int row_grain(int columns) { return divide_up(8192, columns + 1); }
 

@@ -91,7 +91,8 @@ void fill_part(const Machine& machine, const MatrixSource& source, const PackedP
   const size_t count = static_cast<size_t>(source.taps) * source.inputs;
   RowReader reader(source, machine.pool.size(), width);
   const size_t row_bytes = reader.row_bytes();
-  const size_t words = span_words(count);
+  // Room for a row's spans, or for a tap that is being rounded to 16 bits.
+  const size_t words = std::max(span_words(count), source.inputs + kMaxLanes);
   std::vector<float> buffers(machine.pool.size() * (count + words));
 
   machine.pool.run(part.panels, [&](int panel, int worker) {
@@ -111,7 +112,16 @@ void fill_part(const Machine& machine, const MatrixSource& source, const PackedP
       dequantize(stored.dtype, from, {values, count});
       if (!part.quantized && part.format == Dense::kSpans) {
         machine.kernels.stage_span_weights(values, count, values + count);
-        pack_dense_row(Dense::kFloat, values + count, 1, words, at, column, width);
+        pack_dense_row(Dense::kFloat, values + count, 1, span_words(count), at, column, width);
+        continue;
+      }
+      if (!part.quantized && part.format == Dense::kShorts) {
+        const int depth = short_words(source.inputs);
+        for (int tap = 0; tap < source.taps; ++tap, at += 4 * depth * width) {
+          machine.kernels.stage_shorts({}, values + tap * source.inputs, source.inputs,
+                                       values + count);
+          pack_dense_row(Dense::kFloat, values + count, 1, depth, at, column, width);
+        }
         continue;
       }
       if (!part.quantized) {
@@ -147,11 +157,15 @@ PackedPart plan_part(const Kernels& kernels, Precision precision, const MatrixSo
   }
   const bool narrow = fast && source.tolerance != Tolerance::kFloat;
   const bool coarse = fast && source.tolerance == Tolerance::kCoarseEightBits && source.taps == 1;
+  // Only convolutions are sure to have the many rows that repay rounding their activations.
+  const bool shorts = narrow && kernels.short_sums && source.taps > 1;
   part.format = coarse                            ? Dense::kSpans
+                : shorts                          ? Dense::kShorts
                 : narrow && kernels.has_pairs     ? Dense::kPairs
                 : narrow || stored == DType::kF16 ? Dense::kHalf
                                                   : Dense::kFloat;
   const size_t tap_bytes = coarse                         ? 4 * span_words(source.inputs)
+                           : shorts                       ? 4 * short_words(source.inputs)
                            : part.format == Dense::kPairs ? 4 * divide_up(source.inputs, 2)
                            : part.format == Dense::kHalf  ? 2 * source.inputs
                                                           : 4 * source.inputs;

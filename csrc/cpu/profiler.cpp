@@ -26,9 +26,9 @@ void describe(const Machine& machine, const op::Linear& op, Record& record) {
   for (const PackedPart& part : *static_cast<const PackedParts*>(op.weight->packed.get())) {
     if (op.y.rows > 0) record.bytes += part.bytes();
     if (machine.precision == Precision::kExact) continue;
-    record.bits = part.quantized || part.format == Dense::kSpans ? 8
-                  : part.format == Dense::kPairs                 ? 16
-                                                                 : 32;
+    record.bits = part.quantized || part.format == Dense::kSpans                  ? 8
+                  : part.format == Dense::kPairs || part.format == Dense::kShorts ? 16
+                                                                                  : 32;
   }
 }
 

@@ -54,7 +54,8 @@ class OpSuite {
                                                     {5, 144, 1},
                                                     {7, 75, 130},
                                                     {101, 208, 47},
-                                                    {200, 31, 64}}) {
+                                                    {200, 31, 64},
+                                                    {35, 288, 70}}) {
           test(error_of(tolerance),
                join_text(traits(dtype).name, " product ", rows, "x", inputs, "x", outputs),
                [=](Rig& rig) {
@@ -77,7 +78,7 @@ class OpSuite {
     for (const DTypeTraits& type : kDTypes) {
       if (type.block_values == 1) continue;
       for (const auto& [rows, blocks, outputs] :
-           {std::array{1, 3, 70}, {2, 2, 150}, {3, 1, 33}, {13, 2, 97}, {98, 1, 17}}) {
+           {std::array{1, 3, 70}, {2, 2, 150}, {3, 1, 33}, {13, 2, 97}, {98, 1, 17}, {37, 3, 40}}) {
         const int inputs = blocks * (type.block_values == 32 ? 96 : 256);
         test(tolerance, join_text(type.name, " product ", rows, "x", inputs, "x", outputs),
              [=](Rig& rig) {
@@ -107,6 +108,7 @@ class OpSuite {
             {121, 18, 8, 30, 15, 1, 7},
             {230, 9, 70, 11, 1, 5, 25},
             {12, 64, 48, 3, 1, 2, 0},
+            {70, 32, 20, 3, 2, 3, 3},
             {4, 16, 24, 3, 1, 1, 2}}) {
         test(error_of(tolerance),
              join_text("convolution of ", taps, " taps over ", rows, "x", inputs), [=](Rig& rig) {

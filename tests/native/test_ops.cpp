@@ -1,11 +1,15 @@
 // The op suite on each instruction set that this CPU runs, or with an argument on the best. Then
-// what only the CPU's kernels promise.
+// what only the CPU's kernels promise. A CPU without AVX-512 or AMX tests those by emulation.
 #include <cstring>
 
 #include "cpu/backend.h"
 #include "cpu/kernels.h"
 #include "gguf/quantize.h"
 #include "op_suite.h"
+
+namespace omni::cpu {
+extern const Kernels kEmulatedAvx512, kEmulatedAmx;
+}
 
 namespace omni::testing {
 namespace {
@@ -75,20 +79,30 @@ void rows_ignore_their_neighbours(Backend& backend) {
   }
 }
 
+void check_kernels(const cpu::Options& options) {
+  const auto backend = cpu::make_backend(options);
+  OpSuite(*backend, options.precision).run();
+  sums_do_not_overflow(*backend);
+  rows_ignore_their_neighbours(*backend);
+}
+
 }  // namespace
 }  // namespace omni::testing
 
 int main(int argument_count, char**) {
   using namespace omni;
-  for (const std::string_view isa : cpu::available_isas()) {
-    for (const Precision precision : {Precision::kExact, Precision::kFast}) {
-      const auto backend = cpu::make_backend({precision, 3, std::string(isa)});
-      testing::OpSuite(*backend, precision).run();
-      testing::sums_do_not_overflow(*backend);
-      testing::rows_ignore_their_neighbours(*backend);
-    }
+  const std::vector<std::string_view> isas = cpu::available_isas();
+  for (const std::string_view isa : isas) {
+    for (const Precision precision : {Precision::kExact, Precision::kFast})
+      testing::check_kernels({precision, 3, std::string(isa)});
     std::cout << "ran " << isa << std::endl;
-    if (argument_count > 1) break;
+    if (argument_count > 1) return testing::finish();
+  }
+  for (const cpu::Kernels* kernels : {&cpu::kEmulatedAvx512, &cpu::kEmulatedAmx}) {
+    const std::string_view name = kernels->name;
+    if (std::ranges::count(isas, name.substr(name.find(' ') + 1))) continue;
+    testing::check_kernels({.threads = 2, .kernels = kernels});
+    std::cout << "ran " << name << std::endl;
   }
   return testing::finish();
 }

@@ -47,6 +47,10 @@ double multiply_registers(Tolerance width, int rounds) {
   if (kHasPairs && width == Tolerance::kSixteenBits) {
     return repeat<Floats>(rounds, 4, [](Floats sum) { return fma_pairs(sum, sum, sum); });
   }
+#ifdef OMNI_SHORT_SUMS
+  if (width == Tolerance::kSixteenBits)
+    return repeat<Ints>(rounds, 4, [](Ints sum) { return sum + dot_shorts(sum, sum); });
+#endif
   return repeat<Floats>(rounds, 2, [](Floats sum) { return fma(sum, sum, sum); });
 }
 

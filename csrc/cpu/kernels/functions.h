@@ -26,7 +26,7 @@ OMNI_INLINE Floats exp2(Floats x) {
   return series * (Floats)((whole + 127) << 23);
 }
 
-// For x <= 0, within 2e-4: enough for a result that becomes bfloat16.
+// For x < 127, within 2e-4: enough for a result that becomes 16 bits.
 OMNI_INLINE Floats rough_exp2(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // its sum with x has the exponent in its last bits
   x = max(x, splat(-127.0f));

@@ -120,7 +120,7 @@ void expand_blocks(const std::byte* panel, int groups, float* dense) {
   }
 }
 
-void expand(DType dtype, const std::byte* panel, int groups, float* dense) {
+inline void expand(DType dtype, const std::byte* panel, int groups, float* dense) {
   with_block_type(dtype, [&]<DType kType>() { expand_blocks<kType>(panel, groups, dense); });
 }
 

@@ -10,7 +10,8 @@
 
 #include "cpu/kernels.h"
 
-#ifdef __aarch64__
+#if defined(OMNI_EMULATED_LANES)
+#elif defined(__aarch64__)
 #include "cpu/kernels/simd_neon.h"
 #else
 #include "cpu/kernels/simd_x86.h"
@@ -19,7 +20,7 @@
 namespace omni::cpu {
 namespace {
 
-#ifndef __AVX512BF16__
+#if !defined(__AVX512BF16__) && !defined(OMNI_EMULATED_LANES)
 // Declared for the discarded branches of templates, and never called.
 constexpr bool kHasPairs = false;
 OMNI_INLINE Floats to_pairs(Floats, Floats) { __builtin_unreachable(); }

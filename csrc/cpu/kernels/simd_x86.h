@@ -171,6 +171,26 @@ OMNI_INLINE Ints dot_shorts(Ints a, Ints b) {
 }
 OMNI_INLINE Ints widen(Ints shorts) { return dot_shorts(shorts, splat(0x10001)); }
 
+// The same for a row of a tile, spelled out for the reason that dot_run gives.
+OMNI_INLINE void add_short_dots(Ints (&sums)[2], const Ints (&lanes)[2], Ints pair) {
+  Ints product;
+  asm("vpmaddwd %2, %4, %3\n vpmaddwd %2, %5, %2\n vpaddd %3, %0, %0\n vpaddd %2, %1, %1"
+      : "+x"(sums[0]), "+x"(sums[1]), "+x"(pair), "=&x"(product)
+      : "x"(lanes[0]), "x"(lanes[1]));
+}
+OMNI_INLINE void add_short_dots(Ints (&sums)[1], const Ints (&lanes)[1], Ints pair) {
+  keep_in_register(sums[0] += dot_shorts(lanes[0], pair));
+}
+
+OMNI_INLINE void store_shorts(void* to, Ints x) {
+  store(to,
+        _mm_packs_epi32(_mm256_castsi256_si128((Native)x), _mm256_extracti128_si256((Native)x, 1)));
+}
+// Lane i pairs low[i] with high[i], as 16-bit numbers.
+OMNI_INLINE Ints zip_shorts(Ints low, Ints high) {
+  return (Ints)_mm256_blend_epi16((Native)low, (Native)((Words)high << 16), 0xaa);
+}
+
 // Lane i pairs the signed bytes low[i] and high[i], as 16-bit numbers.
 OMNI_INLINE Ints zip_bytes(const void* low, const void* high) {
   return (Ints)_mm256_cvtepi8_epi16(_mm_unpacklo_epi8(_mm_loadu_si64(low), _mm_loadu_si64(high)));

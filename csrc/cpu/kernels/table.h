@@ -9,6 +9,7 @@
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/spans.h"
 #ifdef OMNI_SHORT_SUMS
+#include "cpu/kernels/attend_shorts.h"
 #include "cpu/kernels/short_blocks.h"
 #else
 #include "cpu/kernels/blocks.h"
@@ -39,6 +40,11 @@ constexpr Kernels make_table(const char* name) {
           .store_half = store_half,
           .attend_many = attend_many,
           .attend_few = attend_few,
+#ifdef OMNI_SHORT_SUMS
+          .stage_shorts = stage_shorts,
+          .convolve_shorts = convolve_shorts,
+          .attend_shorts = attend_shorts,
+#endif
           .read_memory = read_memory,
           .multiply_registers = multiply_registers};
 }

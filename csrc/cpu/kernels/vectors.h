@@ -4,13 +4,21 @@
 #include <cstdint>
 #include <utility>
 
+// The tests define this, with emulations of the instructions, which are not worth optimising.
+#ifdef OMNI_EMULATED_LANES
+#define OMNI_INLINE inline
+#define OMNI_UNROLL
+#else
 #define OMNI_INLINE [[gnu::always_inline]] inline
 #define OMNI_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace omni::cpu {
 namespace {
 
-#if defined(__AVX512F__)
+#if defined(OMNI_EMULATED_LANES)
+constexpr int kLanes = OMNI_EMULATED_LANES;
+#elif defined(__AVX512F__)
 constexpr int kLanes = 16;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
