@@ -15,7 +15,7 @@ BINDINGS = Path(__file__).parent.parent / "csrc/bindings"
 
 def test_the_package_uses_every_shipped_binding():
     native = "\n".join(file.read_text("utf-8") for file in BINDINGS.glob("*.cpp"))
-    names = set(re.findall(r'\.(?:def\w*|attr)\(\s*"([A-Za-z]\w*)"', native))
+    names = set(re.findall(r'\.(?:def(?!_submodule)\w*|attr)\(\s*"([A-Za-z]\w*)"', native))
     names -= set(re.findall(r'\)\s*\.attr\("(\w+)"\)', native))  # Python's own, which they call
     assert len(names) > 100
     assert {name for name in names if not re.search(rf"\b{name}\b", SOURCE)} == set()

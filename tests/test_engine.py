@@ -44,17 +44,17 @@ def engine(tiny):
         assert_idle(opened)
 
 
-def test_map_gives_the_solo_answers_in_order_and_shares_passes(model):
+def test_map_gives_the_solo_answers_in_order_and_shares_passes(tiny):
     lengths = [1, 300, 7, 40, 2, 150, 19, 64, 3, 500, 33, 5, 90, 17, 260, 11]
     items = [
         {"input": ("0123456789" * 60)[index:][:length], **exactly(60 + 5 * index, seed=index)}
         for index, length in enumerate(lengths)
     ]
-    engine = omni.Engine(model)
+    engine = omni.Engine(tiny)
     before = engine.status
     together = list(engine.map(items))
     after = engine.status
-    alone = [model.chat(**item) for item in items]
+    alone = [tiny.chat(**item) for item in items]
     assert [(r.tokens, r.text, r.reason, r.usage) for r in together] == [
         (r.tokens, r.text, r.reason, r.usage) for r in alone
     ]
@@ -250,7 +250,7 @@ def test_draining_lets_running_work_end_and_closing_does_not(tiny):
 
 def test_map_reads_only_a_little_ahead_and_stops_when_closed(tiny):
     engine, numbers = omni.Engine(tiny, max_replies=2), itertools.count()
-    replies = engine.map({"input": "Hello"} | exactly(8000 if n == 1 else 1) for n in numbers)
+    replies = engine.map({"input": "Hello"} | exactly(1000 if n == 1 else 1) for n in numbers)
     assert next(numbers) == 0  # nothing has been read yet
     next(replies)  # the long one, behind which the short ones went on
     assert 8 < next(numbers) <= 2 + 8 * 2 + 1

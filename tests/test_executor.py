@@ -91,7 +91,7 @@ def test_long_prompts_of_unequal_length_share_a_pass_with_a_decode_step(tiny):
         if len(sizes) == 2:
             is_held.set()
             give_up = time.monotonic() + 60
-            while tiny._native.waiting_steps < 2 and time.monotonic() < give_up:
+            while probe.waiting_steps(tiny._native) < 2 and time.monotonic() < give_up:
                 time.sleep(0.001)
 
     def job(index, _):

@@ -61,8 +61,6 @@ void bind_model(py::module_& module) {
       .def_property_readonly("tokenizer",
                              [](const Runtime& self) { return &self.model().tokenizer(); })
       .def_property_readonly("totals", [](const Runtime& self) { return self.executor().totals(); })
-      .def_property_readonly("waiting_steps",
-                             [](const Runtime& self) { return self.executor().waiting_steps(); })
       .def("encode_image",
            [](Runtime& self, const ImagePart& image) {
              const auto rows =

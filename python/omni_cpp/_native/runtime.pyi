@@ -117,7 +117,6 @@ class Model:
     has_prompt_cache: bool
     tokenizer: Tokenizer
     totals: list[Total]  # for each of STAGES
-    waiting_steps: int
     def __init__(
         self,
         device: Device,

@@ -94,7 +94,8 @@ class Ticket:
 class Admission:
     """Safe from any thread and any event loop.
 
-    `make_room` is called before a new slot is used, to free the memory that it was promised.
+    `make_room` trims the caches to the spare memory. It is called before a new slot is used, and
+    when a ticket leaves, whose reply may have added to them.
     """
 
     def __init__(self, limits: Limits, memory: int, make_room: Callable[[], None]) -> None:
@@ -140,6 +141,7 @@ class Admission:
                 self.release(ticket)
                 for nearer in self._front(ticket.kind)[-1:]:
                     nearer._wake()
+        self._make_room()
 
     def require(self, ticket: Ticket, memory: int) -> None:
         """Sets the bytes of a ticket's slot. A reply whose slot cannot grow so far loses it."""

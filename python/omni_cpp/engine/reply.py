@@ -108,9 +108,8 @@ class ReplyStream:
 
     async def _run(self) -> AsyncGenerator[Event | None, None]:
         """None once the reply has begun, and then its events."""
-        engine, admission = self._engine, self._engine._admission
+        admission = self._engine._admission
         async with AsyncExitStack() as held:
-            held.callback(engine._trim_prefixes)  # last, when the slot's memory is spare again
             ticket = self._ticket or held.enter_context(admission.enter("reply"))
             ticket._cancel_work = self._client.cancel
             await admission.wait_for_front(ticket)
