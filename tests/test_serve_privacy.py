@@ -65,7 +65,9 @@ def test_guessing_finds_nothing_of_another_clients_code(ask):
 def test_an_equal_request_of_another_client_is_computed_anew(server, ask, request, owner, guesser):
     def work(fields):
         before = server.metric("omni_encodings_total", source="local")
-        _, cached = ask(message, **fields)
+        # An earlier case with the same key would share the prompt's start.
+        own = {name: key and key + request.node.name for name, key in fields.items()}
+        _, cached = ask(message, **own)
         return cached, server.metric("omni_encodings_total", source="local") - before
 
     noise = np.random.default_rng(list(request.node.name.encode())).normal(0, 0.1, 8000)
