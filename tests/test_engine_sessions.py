@@ -142,3 +142,18 @@ def test_a_voice_is_cloned_and_prepared_anew_for_another_client(tiny, monkeypatc
     anew = work("ours")
     assert anew[0] == 1 and anew[1] > 0 and work("ours") == (0, 0)
     assert work("theirs") == work(None) == work(None) == anew
+
+
+def test_a_deadline_must_be_finite(tiny):
+    session = omni.Engine(tiny).session()
+    for seconds in (float("inf"), float("nan"), 1e12):
+        with pytest.raises(omni.Error, match="deadline"):
+            session.set_deadline(seconds)
+
+
+def test_catching_up_after_an_interruption_is_no_error(tiny):
+    with tiny.session("duplex", speak=False) as call:
+        call.interrupt()
+        call.catch_up()
+        call.prefill(second(0))
+        assert list(call.generate()) == [omni.Listen()]

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <utility>
 
 #include "executor/executor.h"
@@ -7,6 +8,8 @@ namespace {
 
 // How soon a waiting thread sees a stop request, or takes a cancelled item out of its queue.
 constexpr std::chrono::milliseconds kPollInterval(20);
+// Of a deadline, either way from now, so that the clock's arithmetic cannot overflow.
+constexpr int kMostSeconds = 1'000'000'000;
 
 }  // namespace
 
@@ -16,6 +19,8 @@ Client::~Client() {
 }
 
 void Client::set_deadline(std::optional<double> seconds) {
+  OMNI_CHECK(std::abs(seconds.value_or(0)) <= kMostSeconds, "the deadline is in ", *seconds,
+             " seconds; give at most ", kMostSeconds, ", or none");
   const Executor::Lock lock(executor_->mutex_);
   executor_->forget(*this);
   deadline_.reset();

@@ -55,7 +55,9 @@ Session::Session(std::shared_ptr<Runtime> runtime, SessionOptions options, const
   state_->options.check();
   const SamplingParams params(state_->options.mode, state_->options.sampling);
   open(state_->options.mode);
-  if (state_->speaks()) prepare_speech(params, stop);
+  // An engine opens a chat before admitting it, so speech waits for `catch_up` or the reply.
+  const bool is_deferred = state_->options.client && state_->options.mode == Mode::kChat;
+  if (state_->speaks() && !is_deferred) prepare_speech(params, stop);
 }
 
 void Session::open(Mode mode) {
@@ -291,7 +293,13 @@ void Session::catch_up(const StopRequest& stop) {
   Use use(*this);
   OMNI_CHECK(!has_input_, "input waits for its reply; call generate first");
   settle();
-  run(state_->sequence.flush({}), stop);
+  if (state_->speaks() && !state_->speech)
+    prepare_speech(SamplingParams(state_->options.mode, state_->options.sampling), stop);
+  try {
+    run(state_->sequence.flush({}), stop);
+  } catch (const Interrupted&) {
+    // What is left goes with the next pass.
+  }
 }
 
 void Session::remember(const std::string& note) {

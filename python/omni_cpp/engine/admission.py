@@ -12,7 +12,7 @@ from typing import Literal
 
 from omni_cpp.engine.limits import Limits
 from omni_cpp.engine.tasks import first_of
-from omni_cpp.errors import EngineClosed, QueueFull
+from omni_cpp.errors import EngineClosed, Error, QueueFull
 
 Kind = Literal["call", "reply"]
 KINDS: tuple[Kind, ...] = ("call", "reply")  # in the order of their claim on memory
@@ -139,6 +139,7 @@ class Admission:
             if ticket in self.tickets[ticket.kind]:
                 self.tickets[ticket.kind].remove(ticket)
                 self.release(ticket)
+                ticket._wake()
                 for nearer in self._front(ticket.kind)[-1:]:
                     nearer._wake()
         self._make_room()
@@ -152,8 +153,14 @@ class Admission:
 
     async def wait_for_front(self, ticket: Ticket) -> None:
         """Until the ticket is so near a slot that its media is worth the memory."""
-        while ticket not in self._front(ticket.kind):
-            await self._sleep(ticket, lambda: ticket in self._front(ticket.kind))
+
+        def is_near() -> bool:
+            # One that took its slot early must go on, since those at the front may wait for it.
+            return ticket._admitted_at is not None or ticket in self._front(ticket.kind)
+
+        while not is_near():
+            self._check_held(ticket)
+            await self._sleep(ticket, is_near)
 
     async def wait_for_slot(
         self, ticket: Ticket, on_queued: Callable[[QueuePosition], Awaitable[object]] | None = None
@@ -162,7 +169,8 @@ class Admission:
         try:
             with self._lock:
                 self.check_open(ticket._is_accepted)
-                if ticket._admitted_at is None:
+                self._check_held(ticket)
+                if ticket._admitted_at is None and ticket not in queue:
                     queue.append(ticket)
                     self.admit()
                 is_over = longest is not None and len(queue) > longest
@@ -172,6 +180,7 @@ class Admission:
                 if on_queued:
                     await on_queued(position)
                 await self._sleep(ticket, lambda: ticket not in queue)
+            self._check_held(ticket)
         except BaseException:
             self.release(ticket)
             raise
@@ -222,6 +231,10 @@ class Admission:
                 ticket._wake()
                 if state == "closed":
                     ticket._cancel_work()
+
+    def _check_held(self, ticket: Ticket) -> None:
+        if ticket not in self.tickets[ticket.kind]:
+            raise Error("the place in the engine has been given up, or is in another; ask again")
 
     def _turns_away(self, is_accepted: bool) -> bool:
         return self.state == "closed" or (self.state == "draining" and not is_accepted)

@@ -18,6 +18,7 @@ from omni_cpp.engine.prefixes import Keys
 from omni_cpp.engine.scopes import Fingerprint, scope_of
 from omni_cpp.engine.tasks import in_thread, to_the_end
 from omni_cpp.engine.towers import EncoderJob
+from omni_cpp.engine.voices import VoiceRecording
 from omni_cpp.errors import Error
 from omni_cpp.events import Event, Reply, Stats, Usage
 from omni_cpp.media import Image, Video
@@ -104,6 +105,8 @@ class ReplyStream:
         """Reads the events that are left, and gives the whole reply."""
         async for _ in self:
             pass
+        if not hasattr(self, "reply"):
+            raise Error("the stream was stopped before its end, so it has no reply; ask again")
         return self.reply
 
     async def _run(self) -> AsyncGenerator[Event | None, None]:
@@ -161,7 +164,8 @@ class ReplyStream:
         prompt = await self._compute(lambda: session._prompt(**self._reply_options))
         self._keys = keys = prompt.keys
         interest = held.enter_context(prefixes.interest(scope, keys))
-        if interest.awaited:
+        # One that holds a slot does not wait, since the leader may be waiting for that very slot.
+        if interest.awaited and ticket._admitted_at is None:
             await asyncio.wrap_future(interest.awaited)
 
         # Media is encoded before the slot is taken, so that it holds up nobody.
@@ -194,7 +198,10 @@ class ReplyStream:
         return [each for each in media if each.first + each.tokens <= cached]
 
     async def _take_slot(self, ticket: Ticket, tokens: int) -> None:
-        memory = self._engine._bytes(tokens, False, self._options["speak"])
+        speaks, voice = self._options["speak"], self._options["voice"]
+        # A prepared voice is smaller than what a session needs for speaking.
+        memory = self._engine._bytes(tokens, False, speaks)
+        memory += self._engine._bytes(0, False, speaks and isinstance(voice, VoiceRecording))
         self._engine._admission.require(ticket, memory)
         await ticket.wait()
 

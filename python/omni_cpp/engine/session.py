@@ -40,7 +40,13 @@ def _awaited(
 
 
 def _forwarded(name: str) -> Any:
-    return property(lambda self: getattr(self._session, name), doc=f"As `Session.{name}`.")
+    def read(self: AsyncSession) -> Any:
+        # A session is for one thread at a time, so reading now could fail the work under way.
+        if self._in_use.locked():
+            raise Error(f"another task is using this session; read {name} between its steps")
+        return getattr(self._session, name)
+
+    return property(read, doc=f"As `Session.{name}`.")
 
 
 class AsyncSession:
@@ -85,8 +91,9 @@ class AsyncSession:
         Live work overtakes all other, the earliest deadline first. Call this before `prefill`; the
         reply's end clears it. A second with more frames than the engine has time for is not live.
         """
-        self._is_live = seconds is not None and not self._is_over_budget
-        self._client.set_deadline(seconds if self._is_live else None)
+        is_live = seconds is not None and not self._is_over_budget
+        self._client.set_deadline(seconds if is_live else None)
+        self._is_live = is_live
 
     async def prefill(self, *parts: Part, **options: Any) -> None:
         """As `Session.prefill`. After `EncoderUnavailable` nothing was added: omit the pictures."""
@@ -136,7 +143,6 @@ class AsyncSession:
     snapshot = _awaited(Session.snapshot)
     restore = _awaited(Session.restore)
 
-    mode: str = _forwarded("mode")
     logits: Any = _forwarded("logits")
     tokens: list[int] = _forwarded("tokens")
     context_length: int = _forwarded("context_length")
@@ -144,6 +150,10 @@ class AsyncSession:
     transcript: list[Utterance] = _forwarded("transcript")
     stats: Stats = _forwarded("stats")
     usage: Usage = _forwarded("usage")
+
+    @property
+    def mode(self) -> str:
+        return self._session.mode
 
     @property
     def views(self) -> int:
@@ -180,8 +190,8 @@ class AsyncSession:
             found = engine._voices.find(voice, speaks, self._scope)
             session = engine.model._open(mode, found, seed, client=self._client, **options)
             self._opened = self._held.enter_context(session)
-            if is_call:  # now, with no deadline, so that a long system prompt delays no other call
-                session.catch_up()
+            # Now, with no deadline, so that a voice or a long system prompt delays no other call.
+            session.catch_up()
 
         await self._run(open_session)
 

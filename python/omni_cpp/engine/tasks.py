@@ -10,10 +10,21 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Admission bounds how many are in use.
-_threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="omni-cpp")
-# Decoding files takes memory, and cores that the executor does not own.
-_decoders = ThreadPoolExecutor(max(2, (os.cpu_count() or 0) // 8), "omni-cpp-media")
+_threads: ThreadPoolExecutor
+_decoders: ThreadPoolExecutor
+
+
+def _make_pools() -> None:
+    global _threads, _decoders
+    # Admission bounds how many are in use.
+    _threads = ThreadPoolExecutor(max_workers=4096, thread_name_prefix="omni-cpp")
+    # Decoding files takes memory, and cores that the executor does not own.
+    _decoders = ThreadPoolExecutor(max(2, (os.cpu_count() or 0) // 8), "omni-cpp-media")
+
+
+_make_pools()
+if hasattr(os, "register_at_fork"):  # a child would hand its work to threads that it does not have
+    os.register_at_fork(after_in_child=_make_pools)
 
 
 async def _outlast(futures: Collection[asyncio.Future[Any]]) -> None:

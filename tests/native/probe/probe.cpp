@@ -85,6 +85,8 @@ void bind_samplers(py::module_& module) {
              [](const Runtime& runtime) { return runtime.model().special_tokens().bad; });
   module.def("waiting_steps", [](const Runtime& runtime) { return runtime.executor().waiting_steps(); });
   module.def("text_candidates", &text_candidates);
+  module.def("waiting_steps",
+             [](const Runtime& runtime) { return runtime.executor().waiting_steps(); });
   module.def("sampling_values", [](Sampling sampling) {
     std::map<std::string_view, double> values;
     sampling.for_each([&](std::string_view name, const auto& value) {
