@@ -20,8 +20,8 @@ CYCLE = "1234567"
 def steered(model, strength=0.8):
     """Makes random weights count through CYCLE, with slips, and speak as a trained model does.
 
-    The token that should follow a row's own gets the best logit if a few of the row's last bits say
-    so. So some drafts are right and some wrong, and the least change in arithmetic shows.
+    The token that should follow a row's own gets the best logit if the row's bits say so. Otherwise
+    the sampler draws any digit. So some drafts are wrong, and the least change in arithmetic shows.
     """
     cycle, (speak, unit_end) = ids(model, CYCLE), ids(model, "<|speak|><|chunk_eos|>")
     with tapped(model, "decoder.input") as seen:
@@ -38,9 +38,7 @@ def steered(model, strength=0.8):
         for row, given in zip(values, inputs[-len(values) :], strict=True):
             token = following.get(given.tobytes(), speak)
             luck = np.random.default_rng(row[:8].view(np.uint32))
-            if luck.random() > strength:
-                token = luck.choice([*cycle, unit_end])
-            row[token] = row.max() + 20
+            row[token if luck.random() < strength else [*cycle, unit_end]] = row.max() + 20
         return values
 
     probe.observe(model._native, {"decoder.input", "decoder.logits"}, observer)
@@ -109,6 +107,7 @@ def test_a_seed_gives_the_same_bits_with_and_without_drafts(any_precision, mode)
     with steered(any_precision):
         stats = [compare(any_precision, mode, 4, seed=seed) for seed in range(8)]
     total = sum(stats[1:], stats[0])
+    assert len({each.accepted_tokens for each in stats}) > 1, "the seeds made no difference"
     assert 8 < total.accepted_tokens < total.drafted_tokens
 
 
@@ -256,7 +255,7 @@ def test_a_lookup_that_keeps_failing_stops_drafting(tiny):
     with open_session(tiny, "chat", True) as chat, steered(tiny, 0):
         chat.prefill(prompt)
         list(chat.generate(max_tokens=300))
-        assert len(chat.tokens) == 300 and 0 < chat.stats.drafted_tokens < 45
+        assert len(chat.tokens) == 300 and chat.stats.drafted_tokens < 30
 
 
 def test_damaged_logits_of_a_rejected_draft_do_no_harm(tiny):
@@ -278,7 +277,7 @@ def test_drafts_share_passes(tiny):
     """Greedy random weights soon repeat themselves."""
 
     def reply(index, speculate, client=None, meet=lambda: None):
-        sampling = omni.Sampling(speculate=speculate, temperature=0, repetition_penalty=0.5)
+        sampling = omni.Sampling(speculate=speculate, temperature=0, repetition_penalty=0.01)
         forced = ids(tiny, CYCLE * 9) if index == 0 else None
         with tiny._open("chat", None, 0, speak=False, sampling=sampling, client=client) as chat:
             chat.prefill("word " * index + "Hello?")

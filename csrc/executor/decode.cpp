@@ -100,7 +100,7 @@ class RaggedPass {
       Decode& item = *member.item;
       item.draft.shorten(std::max(0, item.cache.capacity - item.first - item.size()));
       item.draft.shorten(room / members_.size());
-      if (members_.size() > 1) item.draft.shorten(item.draft.likely_count);
+      if (members_.size() > 1) item.draft.shorten(item.draft.sure_count);
       member.drafted = item.draft.tokens.size();
       member.draft_row = wanted_count_ + draft_count_;
       draft_count_ += member.drafted;

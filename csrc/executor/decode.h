@@ -11,9 +11,8 @@ namespace omni {
 // the results that a later pass of that token alone would give it.
 struct Draft {
   std::span<const Token> tokens;
-  // So many of the first are worth their arithmetic. The rest are worth only what a pass that waits
-  // for memory has to spare.
-  int likely_count = 0;
+  // So many of the first are nearly sure. Only those join a pass of several items.
+  int sure_count = 0;
   bool is_forced = false;  // rather than guessed
 
   void shorten(int count) { tokens = tokens.first(std::min<size_t>(tokens.size(), count)); }

@@ -59,13 +59,11 @@ Draft DecodeStep::draft(const Outlook& outlook) {
 
   drafted_.clear();
   if (outlook.guess != kNoToken) drafted_.push_back(outlook.guess);
-  int likely_count = drafted_.size();
+  int sure_count = drafted_.size();
   // How a reply will begin does not follow from the end of its prompt.
-  if (lookup_ && !(chosen_.empty() && drafted_.empty())) {
-    const bool has_spare = drafted_.empty() && sequence_.length() == sequence_.fed_tokens() + 1;
-    likely_count += lookup_->extend(drafted_, outlook.room - drafted_.size(), has_spare);
-  }
-  return {drafted_, likely_count};
+  if (lookup_ && !(chosen_.empty() && drafted_.empty()))
+    sure_count += lookup_->extend(drafted_, outlook.room - drafted_.size());
+  return {drafted_, sure_count};
 }
 
 Task DecodeStep::feed(Sequence::Wanted wanted) {

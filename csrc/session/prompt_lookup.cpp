@@ -5,9 +5,9 @@
 namespace omni {
 namespace {
 
-// On a CPU with AVX2, a token adds about 0.3 of a pass to its time, and much less as a pass's
-// second token. These are the chances that repay that with a margin. Other devices pay less.
-constexpr double kLikely = 0.5, kWorthSpare = 1.0 / 3;
+// On a CPU with AVX2, a drafted token costs about 0.3 of the time that it would save, and about 0.8
+// in a batch, whose tokens are cheap already. Other devices pay less.
+constexpr double kLikely = 0.5, kNearlySure = 0.8;
 constexpr int kLongestDraft = 7;
 constexpr int kLongestMatch = 12;  // a longer one counts as this long
 // What is left of a match's record after each later one.
@@ -41,20 +41,18 @@ void PromptLookup::add(Token token) {
   match_ = find_match();
 }
 
-int PromptLookup::extend(Tokens& draft, int most, bool has_spare) const {
-  if (match_.length == 0) return 0;
+int PromptLookup::extend(Tokens& draft, int most) const {
   // A copy that reaches the text's end goes on with what it has copied.
   const size_t period = text_.size() - match_.end;
-  double all_right = 1;
-  int count = 0;
-  for (; count < std::min(most, kLongestDraft); ++count) {
-    all_right *= chance(match_.length + count);
-    const bool is_likely = all_right >= kLikely;
-    if (is_likely || (has_spare && count == 0 && all_right >= kWorthSpare))
-      draft.push_back(text_[match_.end + count % period]);
-    if (!is_likely) break;
+  double all_right = 1;  // the chance of that, so far
+  int sure_count = 0;
+  for (int index = 0; index < std::min(most, kLongestDraft); ++index) {
+    all_right *= chance(match_.length + index);
+    if (all_right < kLikely) break;
+    draft.push_back(text_[match_.end + index % period]);
+    sure_count += all_right >= kNearlySure;
   }
-  return count;
+  return sure_count;
 }
 
 PromptLookup::Match PromptLookup::find_match() const {

@@ -17,9 +17,8 @@ class PromptLookup {
   // Follows the reply, and learns how far matches can be trusted in it.
   void add(Token token);
   // Appends at most `most` tokens to `draft`, for as long as each is likely enough to repay its
-  // arithmetic, and returns how many that is. If the pass `has_spare` time for one token, a less
-  // likely one may be appended where there would be none. That one is not counted.
-  int extend(Tokens& draft, int most, bool has_spare) const;
+  // arithmetic. Returns how many of them are nearly sure.
+  int extend(Tokens& draft, int most) const;
 
  private:
   // The text's last `length` tokens are also those before `end`.
