@@ -67,7 +67,8 @@ def open_call(model, **options):
 
 def speaking_second(model, call, index, *frame):
     call.prefill(*frame, second(index))
-    return list(call.generate(force_tokens=ids(model, "<|speak|>123<|chunk_eos|>")))
+    words = ids(model, "<|speak|>123<|chunk_eos|>")
+    return list(call._generate(force_tokens=words, as_if_sampled=True))
 
 
 @pytest.mark.parametrize("precision", ["exact", pytest.param("fast", marks=pytest.mark.slow)])
