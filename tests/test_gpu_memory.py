@@ -36,6 +36,15 @@ def test_what_the_options_free(plan):
     assert usual.session - other.session == pytest.approx(4096 * 36 * 2 * 1024 * 15 / 16, rel=0.01)
 
 
+def test_exact_speech_widens_only_its_own_caches(tiny_folder):
+    fast, mixed, exact = (
+        gpu.plan_memory(tiny_folder, precision=precision, speech_precision=speech)
+        for precision, speech in (("fast", None), ("fast", "exact"), ("exact", None))
+    )
+    assert fast.session < mixed.session < exact.session
+    assert fast.voice < mixed.voice == exact.voice
+
+
 @pytest.mark.parametrize("options", [{"context": 0}, {"card_bytes": -1}, {"device": "tpu"}])
 def test_bad_options(tiny_folder, options):
     with pytest.raises(omni.Error, match=next(iter(options))):

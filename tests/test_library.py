@@ -450,18 +450,15 @@ def test_c_and_python_choose_one_decoder(c, tmp_path, names, quant, outcome):
 
 
 def test_speech_has_a_precision_of_its_own(c, published):
-    def spoken(events):
-        return b"".join(each.samples.tobytes() for each in events if isinstance(each, omni.Speech))
-
     options = c.options("model_options", device="cpu", speech_precision="exact")
     session = c.open(c.get("model", "model_load", published, options), seed=0, speak=1)
     c.prefill(session, "Hi")
-    got = spoken(c.generate(session, max_tokens=2))
+    got = list(c.generate(session, max_tokens=2))
     for speech in ("exact", "fast"):
         model = omni.Model.load(published, device="cpu", speech_precision=speech)
         with model.session(seed=0, speak=True) as twin:
             twin.prefill("Hi")
-            assert (spoken(twin.generate(max_tokens=2)) == got) == (speech == "exact")
+            assert (comparable(twin.generate(max_tokens=2)) == got) == (speech == "exact")
 
 
 def test_a_split_decoder(c, tiny_folder, tiny, tmp_path):
