@@ -49,12 +49,18 @@ constexpr int group_bytes(DType dtype) {
 }
 inline constexpr int kSuperHeaderBytes = 4;
 
-// How activations become 8 bits. Only kernels with `short_sums` take the last two.
+// How activations become 8 bits. Only kernels with `short_sums` take any but the first.
 enum class Rounding {
   kGroups,       // a group's peak becomes 127
   kSuperblocks,  // for K-quants: eight groups share a scale
   kHeadroom,     // for Q8_0: a group's scale also keeps its products' sums within 16 bits
+  kLengths,      // likewise over longer runs, for Q8_0 that was rounded to kLongestWeights
 };
+
+// A 16-bit sum over half a group takes two neighbours from each quad. It is at most the product of
+// the lengths of those eight codes in either factor, and these two multiply to less than 2^15.
+// Rounding adds up to 1.5 to a length. The bounds cost Gaussian values a twentieth of their range.
+inline constexpr float kLongestWeights = 191, kLongestInputs = 171;
 
 // 32 activations in 8 bits, with what the offsets and minimums of the weights need.
 struct ByteGroup {
@@ -66,7 +72,7 @@ struct ByteGroup {
       int32_t offsets[2];  // -32 times the sum of each half's codes, for Q6_K
       int32_t centring;    // -128 times the sum of all codes, for Q8_0
     } plain;
-    int32_t starts[4];  // with kHeadroom: of the 16-bit sums of each two quads
+    int32_t starts[4];  // of the 16-bit sums of each run, with kHeadroom or kLengths
   };
 };
 
@@ -84,6 +90,7 @@ inline constexpr int kSummaryPiece = 8, kStartsPiece = 9, kSuperblockPieces = 11
 
 struct BlockJob {
   DType dtype;
+  Rounding rounding;
   const std::byte* panel;
   const void* x;  // ByteGroups or SuperblockPieces, in which a row follows the last
   int64_t group_step;

@@ -141,12 +141,6 @@ struct ByteRows {
   Rounding rounding = Rounding::kGroups;
 };
 
-Rounding rounding_for(const Kernels& kernels, DType weights) {
-  if (!kernels.short_sums) return Rounding::kGroups;
-  if (is_k_quant(weights)) return Rounding::kSuperblocks;
-  return weights == DType::kQ8_0 ? Rounding::kHeadroom : Rounding::kGroups;
-}
-
 ByteRows quantize_rows(const Machine& machine, const op::Linear& op, Rounding rounding,
                        Arena& scratch) {
   const bool shared = rounding == Rounding::kSuperblocks;
@@ -185,6 +179,7 @@ void multiply_bytes(const Machine& machine, const Target& target, const ByteRows
     for (int row = first; row < last; row += most) {
       const int rows = std::min(most, last - row);
       kernels.blocks({.dtype = part.dtype,
+                      .rounding = part.rounding,
                       .panel = part.data + panel * part.panel_bytes,
                       .x = x.pieces + row * op.stride * x.piece_bytes,
                       .group_step = x.rows,
@@ -215,9 +210,8 @@ void linear(const Machine& machine, const op::Linear& op, Arena& scratch) {
     } else if (machine.precision == Precision::kExact) {
       multiply_expanded(machine, target, scratch);
     } else {
-      const Rounding rounding = rounding_for(machine.kernels, part.dtype);
-      if (!bytes.pieces || bytes.rounding != rounding)
-        bytes = quantize_rows(machine, op, rounding, scratch);
+      if (!bytes.pieces || bytes.rounding != part.rounding)
+        bytes = quantize_rows(machine, op, part.rounding, scratch);
       multiply_bytes(machine, target, bytes);
     }
     column += part.outputs;

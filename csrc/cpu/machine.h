@@ -18,8 +18,9 @@ struct Machine {
 // A run of outputs of one type, as panels.
 struct PackedPart {
   bool quantized;
-  Dense format;  // of dense panels
-  DType dtype;   // of quantized panels
+  Dense format;       // of dense panels
+  DType dtype;        // of quantized panels
+  Rounding rounding;  // of the activations that those meet
   int outputs;
   int panels;
   size_t panel_bytes;

@@ -69,11 +69,17 @@ std::byte* pack_block(DType dtype, const Block& block, std::byte* at, int column
   return at;
 }
 
-void round_to_bytes(std::span<const float> given, Block& block) {
+void round_to_bytes(std::span<const float> given, Rounding rounding, Block& block) {
   float values[kGroupValues] = {};
   std::ranges::copy(given, values);
   float peak = 0;
   for (int i = 0; i < kGroupValues; ++i) peak = std::max(peak, std::abs(values[i]));
+  if (rounding == Rounding::kLengths) {
+    float squares[2][2] = {};  // by the half of the group, and of the quad
+    for (int i = 0; i < kGroupValues; ++i) squares[i / 16][i / 2 % 2] += values[i] * values[i];
+    const float most = std::max({squares[0][0], squares[0][1], squares[1][0], squares[1][1]});
+    peak = std::max(peak, std::sqrt(most) * (127 / (kLongestWeights - 1.5f)));
+  }
   // One step up, so that the rounded scale still reaches the peak when it is subnormal.
   block.scale = float_to_half(peak / 127) + 1;
   const float inverse = 1 / half_to_float(block.scale);
@@ -130,12 +136,19 @@ void fill_part(const Machine& machine, const MatrixSource& source, const PackedP
       }
       for (size_t start = 0, size = 0; start < count; start += size) {
         size = std::min<size_t>(kGroupValues, source.inputs - start % source.inputs);  // of a tap
-        round_to_bytes({values + start, size}, block);
+        round_to_bytes({values + start, size}, part.rounding, block);
         at = pack_block(part.dtype, block, at, column, width);
       }
     }
   });
   reader.check();
+}
+
+Rounding rounding_for(const Kernels& kernels, DType stored) {
+  if (!kernels.short_sums) return Rounding::kGroups;
+  if (!is_quantized(stored)) return Rounding::kLengths;
+  if (is_k_quant(stored)) return Rounding::kSuperblocks;
+  return stored == DType::kQ8_0 ? Rounding::kHeadroom : Rounding::kGroups;
 }
 
 }  // namespace
@@ -148,6 +161,7 @@ PackedPart plan_part(const Kernels& kernels, Precision precision, const MatrixSo
   part.quantized = is_quantized(stored) || (fast && source.tolerance == Tolerance::kEightBits);
   if (part.quantized) {
     part.dtype = is_quantized(stored) ? stored : DType::kQ8_0;
+    part.rounding = rounding_for(kernels, stored);
     const int groups = source.taps * divide_up(source.inputs, kGroupValues);
     const int headers = is_k_quant(part.dtype) ? groups / 8 : 0;
     const size_t width = kernels.block_width;

@@ -81,6 +81,22 @@ OMNI_INLINE void round_with_headroom(const Floats (&values)[kGroupVectors], Byte
   for (int v = 0; v < kGroupVectors; ++v) group.starts[v] = run_start(codes[v], 128);
 }
 
+OMNI_INLINE void round_to_lengths(const Floats (&values)[kGroupVectors], ByteGroup& group) {
+  Floats peaks = {}, squares = {};
+  OMNI_UNROLL
+  for (int v = 0; v < kGroupVectors; v += 2) {
+    const Floats a = values[v], b = values[v + 1];
+    const Floats pairs = abs(add_neighbours(a, b)) * (127 / 127.9f);
+    peaks = max(max(peaks, pairs), max(abs(a), abs(b)));
+    squares = max(squares, sum_sharers(fma(a, a, b * b)));
+  }
+  peaks = max(peaks, square_root(squares) * (127 / (kLongestInputs - 1.5f)));
+  Ints codes[kGroupVectors];
+  group.scale = round_values(values, max_lane(peaks), group.quads, codes);
+  group.starts[0] = run_start(codes[0] + codes[1], 128);
+  group.starts[1] = run_start(codes[2] + codes[3], 128);
+}
+
 OMNI_INLINE void round_superblock(const Floats (&values)[8 * kGroupVectors],
                                   SuperblockPiece* pieces, int64_t step) {
   const float peak = peak_of(values);
@@ -124,8 +140,9 @@ void quantize([[maybe_unused]] Rounding rounding, const Activation& before, cons
       Floats values[kGroupVectors];
       read_values(values, x, start, count, activate);
 #ifdef OMNI_SHORT_SUMS
-      if (rounding == Rounding::kHeadroom) {
-        round_with_headroom(values, *group);
+      if (rounding != Rounding::kGroups) {
+        rounding == Rounding::kLengths ? round_to_lengths(values, *group)
+                                       : round_with_headroom(values, *group);
         continue;
       }
 #endif

@@ -37,8 +37,8 @@ OMNI_INLINE void fetch_after(const std::byte* group) {
   PanelReader<kType>::fetch(group, kLead > kFewRows ? PanelReader<kType>::kFetchAhead : 1024);
 }
 
-// The types that have a floating-point scale for each group.
-template <DType kType, int kLead, bool kMore>
+// The types that have a floating-point scale for each group. The sums of kRun quads fit 16 bits.
+template <DType kType, int kLead, bool kMore, int kRun>
 class GroupProduct {
  public:
   [[gnu::noinline, gnu::flatten]] static void run(const BlockJob job) {
@@ -58,7 +58,6 @@ class GroupProduct {
  private:
   using Reader = PanelReader<kType>;
   static constexpr bool kBytes = kType == DType::kQ8_0;
-  static constexpr int kRun = kBytes ? 2 : 128 >> Reader::kBits;  // quads whose sums fit 16 bits
 
   OMNI_INLINE static void add_group(float* sums, int rows, const std::byte* group,
                                     const ByteGroup* x) {
@@ -70,7 +69,7 @@ class GroupProduct {
     const auto tile = [&]<int kRows>(int first, const auto& codes_at) {
       if (kRows > 4) keep_in_memory(scale), keep_in_memory(shift);
       const ByteGroup* inputs = x + first;
-      Ints dots[kRows][kBlockVectors] = {};
+      Ints dots[kRows][kBlockVectors];
       OMNI_UNROLL
       for (int run = 0; run < 8 / kRun; ++run) {
         dot_run<kRun, kRows, kBytes>(
@@ -78,8 +77,9 @@ class GroupProduct {
             [&](int r, int q) { return inputs[r].quads[run * kRun + q]; },
             [&](int r) { return inputs[r].starts[run]; },
             [&](int r, int v, Ints shorts) {
-              keep_in_register(dots[r][v] += widen(shorts));
-              if (run < 8 / kRun - 1) return;
+              dots[r][v] = run == 0 ? widen(shorts) : dots[r][v] + widen(shorts);
+              if (run < 8 / kRun - 1)
+                return kRows > 4 ? keep_in_memory(dots[r][v]) : keep_in_register(dots[r][v]);
               float* at = sums + (first + r) * kBlockWidth + v * kLanes;
               const Floats sum =
                   kBytes ? load(at) : fma(shift[v], splat(inputs[r].plain.sum), load(at));
@@ -87,7 +87,7 @@ class GroupProduct {
             });
       }
     };
-    share_group<kType, kLead, kMore, kRun == 8 ? kTileRows : 4>(group, rows, tile);
+    share_group<kType, kLead, kMore, kRun == 2 ? 4 : kTileRows>(group, rows, tile);
   }
 };
 
@@ -194,21 +194,27 @@ class SuperblockProduct {
   }
 };
 
-template <DType kType, int kLead, bool kMore = false>
+template <DType kType, int kRun, int kLead, bool kMore = false>
 using Product = std::conditional_t<is_k_quant(kType), SuperblockProduct<kType, kLead, kMore>,
-                                   GroupProduct<kType, kLead, kMore>>;
+                                   GroupProduct<kType, kLead, kMore, kRun>>;
+
+template <DType kType, int kRun>
+void multiply_blocks(const BlockJob& job) {
+  // clang-format off
+  switch (job.rows) {
+    case 1: return Product<kType, kRun, 1>::run(job);
+    case 2: return Product<kType, kRun, 2>::run(job);
+    case 3: return Product<kType, kRun, 3>::run(job);
+    case 4: return Product<kType, kRun, 4>::run(job);
+    default: return Product<kType, kRun, 4, true>::run(job);
+  }
+  // clang-format on
+}
 
 void blocks(const BlockJob& job) {
+  if (job.rounding == Rounding::kLengths) return multiply_blocks<DType::kQ8_0, 4>(job);
   with_block_type(job.dtype, [&]<DType kType>() {
-    // clang-format off
-    switch (job.rows) {
-      case 1: return Product<kType, 1>::run(job);
-      case 2: return Product<kType, 2>::run(job);
-      case 3: return Product<kType, 3>::run(job);
-      case 4: return Product<kType, 4>::run(job);
-      default: return Product<kType, 4, true>::run(job);
-    }
-    // clang-format on
+    multiply_blocks<kType, kType == DType::kQ8_0 ? 2 : (128 >> code_bits(kType))>(job);
   });
 }
 

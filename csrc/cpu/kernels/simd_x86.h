@@ -150,6 +150,8 @@ OMNI_INLINE Ints dot_quads(Ints sum, const Words* codes, const int32_t* quads) {
 
 constexpr int kSpanMost = 111, kSpanOffset = 111;
 
+OMNI_INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+
 // For an array that is better read again from the first cache than held in registers.
 template <typename Array>
 OMNI_INLINE void keep_in_memory(Array& values) {
