@@ -18,6 +18,7 @@ namespace omni::cpu {
 //
 // With kSpans, 128 values become 32 words of four bytes, and then their scale. Activations have one
 // more word for each run of quads that is summed apart, which cancels the weights' offset.
+// With `short_sums`, each run then has another, with the multipliers of its two sums.
 //
 // With kShorts, a row of activations or a tap of weights is pairs of 16-bit integers, and then
 // their scale.
@@ -166,7 +167,7 @@ struct Kernels {
 
   // In 16-bit integers, and only with `short_sums`. The last takes up to kMaxPanelWidth queries.
   void (*stage_shorts)(const Activation& before, const float* x, int count, float* words);
-  void (*convolve_shorts)(const DenseJob& job);
+  void (*shorts)(const DenseJob& job);
   void (*attend_shorts)(const AttentionJob& job);
 
   // What the machine can do at best: these only read memory, or only multiply in registers. The

@@ -87,7 +87,7 @@ void multiply_panel(const Kernels& kernels, const Target& target, const StagedRo
                           .sums = sums,
                           .next = row == first ? next : nullptr};
     format == Dense::kSpans    ? kernels.spans(job)
-    : format == Dense::kShorts ? kernels.convolve_shorts(job)
+    : format == Dense::kShorts ? kernels.shorts(job)
                                : kernels.dense(format, job);
     target.finish(kernels, sums, kernels.dense_width, panel, row, rows);
   }

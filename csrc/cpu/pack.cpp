@@ -170,9 +170,10 @@ PackedPart plan_part(const Kernels& kernels, Precision precision, const MatrixSo
     return part;
   }
   const bool narrow = fast && source.tolerance != Tolerance::kFloat;
-  const bool coarse = fast && source.tolerance == Tolerance::kCoarseEightBits && source.taps == 1;
-  // Only convolutions are sure to have the many rows that repay rounding their activations.
-  const bool shorts = narrow && kernels.short_sums && source.taps > 1;
+  const bool bears_spans = source.tolerance == Tolerance::kCoarseEightBits ||
+                           (source.tolerance == Tolerance::kFullBytes && !kernels.short_sums);
+  const bool coarse = fast && bears_spans && source.taps == 1;
+  const bool shorts = narrow && kernels.short_sums;
   part.format = coarse                            ? Dense::kSpans
                 : shorts                          ? Dense::kShorts
                 : narrow && kernels.has_pairs     ? Dense::kPairs

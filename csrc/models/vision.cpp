@@ -90,13 +90,16 @@ void VisionEncoder::load_resampler(const nn::Weights& weights) {
   const StoredTensor query = weights.take("resampler.query", {-1, -1});
   const int width = query.shape[1];
   resampler_layout_ = weights.cache_layout(1, width / kResamplerHeadSize, width);
-  widen_ = weights.linear("resampler.kv", positions_.columns, width, nn::Bias::kOptional);
+  // No residual path dilutes these layers' errors. Those that cost least keep 16 bits.
+  const nn::Weights cheap = weights.refined(Tolerance::kSixteenBits);
+  const nn::Weights costly = weights.refined(Tolerance::kFullBytes);
+  widen_ = cheap.linear("resampler.kv", positions_.columns, width, nn::Bias::kOptional);
   widen_norm_ = weights.layer_norm("resampler.ln_kv", width, kResamplerEpsilon);
-  keys_ = weights.linear("resampler.attn.k", width, width);
-  values_ = weights.linear("resampler.attn.v", width, width);
-  attention_out_ = weights.linear("resampler.attn.out", width, width);
+  keys_ = costly.linear("resampler.attn.k", width, width);
+  values_ = costly.linear("resampler.attn.v", width, width);
+  attention_out_ = cheap.linear("resampler.attn.out", width, width);
   output_norm_ = weights.layer_norm("resampler.ln_post", width, kResamplerEpsilon);
-  projection_ = weights.linear("resampler.proj", width, width, nn::Bias::kOptional);
+  projection_ = cheap.linear("resampler.proj", width, width, nn::Bias::kOptional);
   coordinates_ = weights.keep(coordinate_table(buckets_, width / 2), width / 2);
 
   // The queries are constants, so the weights that make them are not kept.

@@ -21,6 +21,10 @@ class Weights {
       : file(file), stream(stream), arena_(arena), tolerance_(tolerance) {}
 
   Weights with(Tolerance tolerance) const;
+  // For the few layers of a coarse network that need more. Any other tolerance stays.
+  Weights refined(Tolerance tolerance) const {
+    return tolerance_ == Tolerance::kCoarseEightBits ? with(tolerance) : *this;
+  }
 
   // How many of prefix + N + suffix there are, from N = 0. At least one must be.
   int count(const std::string& prefix, const std::string& suffix) const;

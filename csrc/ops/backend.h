@@ -25,8 +25,9 @@ constexpr DType cache_dtype(Precision precision) {
 
 // The narrowest arithmetic that a product bears in `fast`. In `exact` all are float32.
 // Weights that are stored quantized always meet 8-bit activations in `fast`.
-// kEightBits has a scale for each 32 values, and kCoarseEightBits may have fewer.
-enum class Tolerance { kFloat, kSixteenBits, kEightBits, kCoarseEightBits };
+// kEightBits has a scale for each 32 values. The last two may have fewer, and kCoarseEightBits may
+// also leave part of a byte's range unused, so that sums fit 16 bits.
+enum class Tolerance { kFloat, kSixteenBits, kEightBits, kFullBytes, kCoarseEightBits };
 
 struct StoredTensor;
 

@@ -46,8 +46,9 @@ class OpSuite {
 
   void dense_products() {
     for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-      for (const auto tolerance : {Tolerance::kFloat, Tolerance::kSixteenBits,
-                                   Tolerance::kEightBits, Tolerance::kCoarseEightBits}) {
+      for (const auto tolerance :
+           {Tolerance::kFloat, Tolerance::kSixteenBits, Tolerance::kEightBits,
+            Tolerance::kFullBytes, Tolerance::kCoarseEightBits}) {
         for (const auto& [rows, inputs, outputs] : {std::array{0, 8, 8},
                                                     {1, 33, 65},
                                                     {2, 588, 18},

@@ -16,9 +16,10 @@ namespace {
 
 constexpr int kInputs = 512;
 
-// Types of weight, each with a tolerance, that between them reach every 8-bit product.
-std::vector<std::pair<DType, Tolerance>> byte_products() {
-  std::vector<std::pair<DType, Tolerance>> kinds = {{DType::kF32, Tolerance::kEightBits},
+// Types of weight, each with a tolerance, that between them reach every product of integers.
+std::vector<std::pair<DType, Tolerance>> narrow_products() {
+  std::vector<std::pair<DType, Tolerance>> kinds = {{DType::kF32, Tolerance::kSixteenBits},
+                                                    {DType::kF32, Tolerance::kEightBits},
                                                     {DType::kF32, Tolerance::kCoarseEightBits}};
   for (const DTypeTraits& type : kDTypes) {
     if (type.block_values > 1) kinds.emplace_back(type.dtype, Tolerance::kSixteenBits);
@@ -46,7 +47,7 @@ std::vector<float> extreme_rows() {
 void sums_do_not_overflow(Backend& backend) {
   const std::vector<float> values = extreme_rows();
   const int rows = values.size() / kInputs;
-  for (const auto& [dtype, tolerance] : byte_products()) {
+  for (const auto& [dtype, tolerance] : narrow_products()) {
     std::vector<std::byte> stored(byte_size(dtype, values.size()));
     quantize(dtype, values, stored.data());
     const MatrixSource source = {{{dtype, stored.data(), rows}}, kInputs, 1, tolerance};
@@ -64,7 +65,7 @@ void sums_do_not_overflow(Backend& backend) {
 // Batches and drafts rely on this.
 void rows_ignore_their_neighbours(Backend& backend) {
   constexpr int kRows = 111, kOutputs = 70;
-  for (const auto& [dtype, tolerance] : byte_products()) {
+  for (const auto& [dtype, tolerance] : narrow_products()) {
     Rig rig(backend);
     const Matrix* weight = rig.matrix({{dtype, kOutputs}}, kInputs, 1, tolerance);
     const Tensor x = rig.tensor(kRows, kInputs), whole = rig.tensor(kRows, kOutputs);

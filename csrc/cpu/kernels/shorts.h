@@ -48,7 +48,7 @@ void stage_shorts(const Activation& before, const float* x, int count, float* wo
   words[(count + 1) / 2] = round_to_shorts(read, count, words);
 }
 
-[[gnu::flatten]] void convolve_shorts(const DenseJob& job) {
+[[gnu::flatten]] void multiply_short_panel(const DenseJob& job) {
   constexpr int kWidth = kDenseVectors * kLanes;
   const int pairs = job.depth - 1;
   __builtin_memset(job.sums, 0, job.rows * kWidth * sizeof(float));

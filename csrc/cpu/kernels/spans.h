@@ -14,7 +14,8 @@ namespace {
 constexpr int kSpanVectors = kSpanValues / kLanes;
 constexpr int kSpanRun = kShortSums ? 8 : kSpanQuads;  // quads that are summed before widening
 constexpr int kSpanRuns = kSpanQuads / kSpanRun, kRunVectors = kSpanVectors / kSpanRuns;
-constexpr int kSpanInputWords = kSpanQuads + 1 + kSpanRuns;
+constexpr int kStartsWord = kSpanQuads + 1, kMultipliersWord = kStartsWord + kSpanRuns;
+constexpr int kSpanInputWords = kMultipliersWord + (kShortSums ? kSpanRuns : 0);
 
 // Without them, the transform would gather a span's mean into one large value.
 struct RandomSigns {
@@ -53,72 +54,110 @@ OMNI_INLINE void spread(Floats (&span)[kSpanVectors]) {
   }
 }
 
-// The size that becomes the code `most`. With 32-bit sums, that is the span's peak.
+#ifdef OMNI_SHORT_SUMS
+
+// In each lane of a run, the size that becomes the code `most` for the values that share its sum.
 //
 // A 16-bit sum of products is at most the product of its factors' lengths, so neither factor's may
 // pass 181, the root of 2^15. And two neighbouring activations must add up to no more than 2^15
 // over the weights' largest code. Rounding adds up to a half to each value.
-OMNI_INLINE float span_reach(const Floats (&span)[kSpanVectors], [[maybe_unused]] float most,
-                             [[maybe_unused]] bool is_weight) {
-  const float peak = peak_of(span);
-#ifdef OMNI_SHORT_SUMS
+OMNI_INLINE Floats run_reach(const Floats* run, float peak, bool is_weight) {
   constexpr float kLongest = 179, kLargestPair = INT16_MAX / (kSpanOffset + kSpanMost) - 0.1f;
+  const float most = is_weight ? kSpanMost : 127;
   const float unit = peak > 1e-30f ? 1 / peak : 0;  // keeps the squares in range
-  Floats lengths = {}, pairs = {};
+  Floats squares = {}, reach = {};
   OMNI_UNROLL
-  for (int first = 0; first < kSpanVectors; first += kRunVectors) {
-    Floats squares = {};
-    OMNI_UNROLL
-    for (int v = first; v < first + kRunVectors; ++v) {
-      const Floats values = span[v] * unit;
-      squares = fma(values, values, squares);
-      if (!is_weight) pairs = max(pairs, abs(values + swap_lanes<1>(values)));
-    }
-    lengths = max(lengths, sum_sharers(squares));
+  for (int v = 0; v < kRunVectors; ++v) {
+    const Floats values = run[v] * unit;
+    squares = fma(values, values, squares);
+    reach = max(reach, abs(values));
+    if (!is_weight) reach = max(reach, abs(values + swap_lanes<1>(values)) * (most / kLargestPair));
   }
-  const Floats limits = {1, __builtin_sqrtf(max_lane(lengths)) * (most / kLongest),
-                         max_lane(pairs) * (most / kLargestPair)};
-  return peak * max_lane(limits);
-#else
-  return peak;
-#endif
+  reach = max(reach, swap_lanes<1>(reach));
+  reach = max(reach, swap_lanes<4>(reach));
+  return peak * max(reach, square_root(sum_sharers(squares)) * (most / kLongest));
 }
 
-// Writes the span's quads, and returns its scale. `sums` gets the sum of each run's codes.
-OMNI_INLINE float round_span(Floats (&span)[kSpanVectors], bool is_weight, float* quads,
-                             Ints (&sums)[kSpanRuns]) {
-  const float most = is_weight ? kSpanMost : 127;
-  spread(span);
-  const float reach = span_reach(span, most, is_weight);
-  const float inverse = reach > 1e-30f ? most / reach : 0;
+// Returns the greatest.
+OMNI_INLINE float find_reaches(const Floats (&span)[kSpanVectors], bool is_weight,
+                               Floats (&reaches)[kSpanRuns]) {
+  const float peak = peak_of(span);
   OMNI_UNROLL
-  for (int v = 0; v < kSpanVectors; ++v) {
-    const Ints codes = round_to_ints(span[v] * inverse);
-    // The shifts make a code of 128 or more the signed byte that has its bits.
-    store_bytes(quads + v * kLanes / 4, is_weight ? (codes + kSpanOffset) << 24 >> 24 : codes);
-    sums[v / kRunVectors] += codes;
-  }
-  return reach / most;
+  for (int run = 0; run < kSpanRuns; ++run)
+    reaches[run] = run_reach(span + run * kRunVectors, peak, is_weight);
+  return peak_of(reaches);
 }
+
+// Widening a sum is a multiplication. So at no cost, each sum's activations get a scale of their
+// own, which is a whole multiple of the span's. That keeps them all near the longest length.
+OMNI_INLINE float scale_inputs(const Floats (&span)[kSpanVectors], Floats (&inverses)[kSpanRuns],
+                               float* words) {
+  constexpr float kLargestMultiplier = 1024;
+  Floats reaches[kSpanRuns];
+  const float step = find_reaches(span, false, reaches) / kLargestMultiplier;
+  const float steps = step > 1e-30f ? 1 / step : 0;
+  OMNI_UNROLL
+  for (int run = 0; run < kSpanRuns; ++run) {
+    const Ints multipliers = round_to_ints(reaches[run] * steps) + 1;  // never too small
+    store(words + kMultipliersWord + run, multipliers[0] | multipliers[2] << 16);
+    inverses[run] = 127 * steps / to_floats(multipliers);
+  }
+  return step / 127;
+}
+
+OMNI_INLINE float weight_reach(const Floats (&span)[kSpanVectors]) {
+  Floats reaches[kSpanRuns];
+  return find_reaches(span, true, reaches);
+}
+
+#else
+
+// Returns the span's scale. `inverses` get what turns each run's values into codes.
+OMNI_INLINE float scale_inputs(const Floats (&span)[kSpanVectors], Floats (&inverses)[kSpanRuns],
+                               float*) {
+  const float peak = peak_of(span);
+  inverses[0] = splat(peak > 1e-30f ? 127 / peak : 0);
+  return peak / 127;
+}
+
+// The size that becomes the code kSpanMost.
+OMNI_INLINE float weight_reach(const Floats (&span)[kSpanVectors]) { return peak_of(span); }
+
+#endif
 
 void stage_spans(const Activation& before, const float* x, int count, float* words) {
   for (int start = 0; start < count; start += kSpanValues, words += kSpanInputWords) {
-    Floats span[kSpanVectors] = {};
-    Ints sums[kSpanRuns] = {};
+    Floats span[kSpanVectors] = {}, inverses[kSpanRuns];
     with_activation(before, [&](auto activate) { read_values(span, x, start, count, activate); });
-    words[kSpanQuads] = round_span(span, false, words, sums);
+    spread(span);
+    words[kSpanQuads] = scale_inputs(span, inverses, words);
     OMNI_UNROLL
-    for (int run = 0; run < kSpanRuns; ++run)
-      store(words + kSpanQuads + 1 + run, run_start(sums[run], kSpanOffset));
+    for (int run = 0; run < kSpanRuns; ++run) {
+      Ints sums = {};
+      OMNI_UNROLL
+      for (int v = run * kRunVectors; v < (run + 1) * kRunVectors; ++v) {
+        const Ints codes = round_to_ints(span[v] * inverses[run]);
+        store_bytes(words + v * kLanes / 4, codes);
+        sums += codes;
+      }
+      store(words + kStartsWord + run, run_start(sums, kSpanOffset));
+    }
   }
 }
 
 void stage_span_weights(const float* row, int count, float* words) {
   for (int start = 0; start < count; start += kSpanValues, words += kSpanWeightWords) {
     Floats span[kSpanVectors];
-    Ints sums[kSpanRuns] = {};
     read_values(span, row, start, count, [](Floats x, int, int) { return x; });
-    words[kSpanQuads] = round_span(span, true, words, sums) / kSpanValues;
+    spread(span);
+    const float reach = weight_reach(span), inverse = reach > 1e-30f ? kSpanMost / reach : 0;
+    OMNI_UNROLL
+    for (int v = 0; v < kSpanVectors; ++v) {
+      const Ints codes = round_to_ints(span[v] * inverse) + kSpanOffset;
+      // The shifts make a code of 128 or more the signed byte that has its bits.
+      store_bytes(words + v * kLanes / 4, codes << 24 >> 24);
+    }
+    words[kSpanQuads] = reach / kSpanMost / kSpanValues;
   }
 }
 
@@ -136,9 +175,10 @@ OMNI_INLINE void multiply_span(float* sums, const float* x, int64_t row_step, co
     dot_run<kSpanRun, kRows, true>(
         [&](int q, int v) { return load<Words>(panel + (q * kDenseVectors + v) * kLanes); },
         [&](int r, int q) { return word(r, run * kSpanRun + q); },
-        [&](int r) { return word(r, kSpanQuads + 1 + run); },
+        [&](int r) { return word(r, kStartsWord + run); },
         [&](int r, int v, Ints shorts) {
-          dots[r][v] = run == 0 ? widen(shorts) : dots[r][v] + widen(shorts);
+          const Ints dot = dot_shorts(shorts, splat(word(r, kMultipliersWord + run)));
+          dots[r][v] = run == 0 ? dot : dots[r][v] + dot;
           keep_in_memory(dots[r][v]);
         });
     panel += kSpanRun * kDenseVectors * kLanes;
@@ -148,7 +188,7 @@ OMNI_INLINE void multiply_span(float* sums, const float* x, int64_t row_step, co
   OMNI_UNROLL
   for (int r = 0; r < kRows; ++r) {
     OMNI_UNROLL
-    for (Ints& dot : dots[r]) dot = splat(load<int32_t>(x + r * row_step + kSpanQuads + 1));
+    for (Ints& dot : dots[r]) dot = splat(load<int32_t>(x + r * row_step + kStartsWord));
   }
   _Pragma("GCC unroll 1") for (int q = 0; q < kSpanQuads; ++q, panel += kDenseVectors * kLanes) {
     Words codes[kDenseVectors];

@@ -42,7 +42,7 @@ constexpr Kernels make_table(const char* name) {
           .attend_few = attend_few,
 #ifdef OMNI_SHORT_SUMS
           .stage_shorts = stage_shorts,
-          .convolve_shorts = convolve_shorts,
+          .shorts = multiply_short_panel,
           .attend_shorts = attend_shorts,
 #endif
           .read_memory = read_memory,
