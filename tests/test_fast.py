@@ -1,8 +1,9 @@
-"""What `fast` costs speech on a CPU. test_trained.py has the other networks."""
+"""What `fast` costs on a CPU. test_trained.py has the networks that have trained weights."""
 
 import kit
 import numpy as np
 import pytest
+import seeds
 from probing import tapped
 from stages import EIGHT_BITS, audio, decoder, flow, tts, vision, vocoder
 
@@ -14,6 +15,14 @@ def models(tiny_folder):
     return [
         omni.Model.load(tiny_folder, device="cpu", precision=each) for each in ("fast", "exact")
     ]
+
+
+@pytest.mark.parametrize("seed", [10, 13, 18])  # vision's worst three of the first 24
+def test_the_encoders_keep_their_bound_on_other_checkpoints(tmp_path, seed):
+    seeds.write_encoders("tiny", seed, tmp_path)
+    got, want = (seeds.encoder_outputs(tmp_path, each) for each in ("fast", "exact"))
+    for encoder, (error, name) in seeds.worst_errors(got, want).items():
+        assert 0 < error < seeds.ENCODER_ERROR, (encoder, name)
 
 
 @pytest.mark.parametrize("stage", [tts, flow, vocoder])
