@@ -1,6 +1,7 @@
 """Times `synthetic:full`, its peers and an earlier release in turn, and prints the ratios.
 
-It needs the extra `trained`, and 14 GB of memory, or 22 GB with --release.
+It needs the extra `trained`. Ours and the release each hold about 8 GB of memory, llama.cpp and its
+fork take 5 GB in turn, and each peer of the encoders holds 1 to 3 GB.
 """
 
 from __future__ import annotations
