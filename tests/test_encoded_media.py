@@ -51,11 +51,11 @@ def test_encoded_media_that_does_not_fit_is_refused(tiny):
     for part, cause in [
         (omni.EncodedImage(rows, 0), "grid"),
         (omni.EncodedImage(rows[:3], 5), "grid"),
-        (omni.EncodedImage(rows[0]), "views, rows, hidden"),
+        (omni.EncodedImage(rows[0]), "views, tokens, hidden"),
         (omni.EncodedImage(rows[:1, :0]), "whole tokens"),
         (omni.EncodedImage(rows[:1, :, :5]), "same model"),
         (omni.EncodedAudio(rows[0] * np.nan, 1), "NaN"),
-        (omni.EncodedAudio(rows, 1), "rows, hidden"),
+        (omni.EncodedAudio(rows, 1), "tokens, hidden"),
     ]:
         with pytest.raises(omni.MediaError, match=cause):
             tiny.chat([part])

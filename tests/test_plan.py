@@ -20,7 +20,8 @@ from test_tokenizer import load as load_tokenizer
 import omni_cpp as omni
 from omni_cpp._native import runtime
 from omni_cpp.cli import main
-from omni_cpp.planning import extent, minicpm, outline
+from omni_cpp.planning import extent, minicpm
+from omni_cpp.planning.sizes import ModelSizes, read_sizes
 
 CLIP = kit.MEDIA / "clip.mp4"
 # What LLaMA-Factory 0.9.5 gave: the grid, the runs of each kind of token, and the whole length.
@@ -146,7 +147,7 @@ def test_duplex_and_its_window(model_of, tiny_folder, seed):
 
 
 def test_the_built_in_sizes_are_those_of_the_full_model(hollow_folder):
-    read, usual = outline.read_outline(hollow_folder, None), outline.Outline()
+    read, usual = read_sizes(hollow_folder, None), ModelSizes()
     voice = {"voice_tokens": usual.voice_tokens, "clip_samples": usual.clip_samples}
     assert replace(read, tokenizer=None, weights=usual.weights, **voice) == usual
     # Each instruction set pads its panels a little differently.
@@ -158,7 +159,7 @@ def test_the_templates_are_counted_exactly_without_the_vocabulary(mode):
     official = load_tokenizer(kit.whole_kit() / "profiles/tokenizer-official")
     picture = extent.describe(None, (1500, 1500), 16000)
     extents = picture * 11 if mode == "chat" else extent.describe(3, (640, 480), None)
-    options, sizes = minicpm.Options(mode=mode, speak=True), outline.Outline()
+    options, sizes = minicpm.Options(mode=mode, speak=True), ModelSizes()
     plans = [
         minicpm.Planner(extents, options, each).plan()
         for each in (sizes, replace(sizes, tokenizer=official))

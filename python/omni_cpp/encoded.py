@@ -21,7 +21,8 @@ class EncodedImage:
     def _native(self) -> runtime.EncodedPart:
         rows = np.asarray(self.rows)
         if rows.ndim != 3 or len(rows) == 0:
-            raise MediaError(f"an encoded picture is [views, rows, hidden], not {list(rows.shape)}")
+            shape = list(rows.shape)
+            raise MediaError(f"an encoded picture is [views, tokens, hidden], not {shape}")
         return runtime.EncodedPart(rows, rows.shape[2], len(rows), self.columns, 0)
 
 
@@ -35,5 +36,5 @@ class EncodedAudio:
     def _native(self) -> runtime.EncodedPart:
         rows = np.asarray(self.rows)
         if rows.ndim != 2:
-            raise MediaError(f"an encoded sound is [rows, hidden], not {list(rows.shape)}")
+            raise MediaError(f"an encoded sound is [tokens, hidden], not {list(rows.shape)}")
         return runtime.EncodedPart(rows, rows.shape[1], 0, 0, self.samples)

@@ -13,8 +13,8 @@ from omni_cpp.media.recording import WHOLE, Selection
 from omni_cpp.options import choose
 from omni_cpp.planning import minicpm, qwen
 from omni_cpp.planning.extent import check_number, describe, measure
-from omni_cpp.planning.outline import Outline, read_outline
 from omni_cpp.planning.result import Plan, Size
+from omni_cpp.planning.sizes import ModelSizes, read_sizes
 
 __all__ = ["TARGETS", "Plan", "plan"]
 
@@ -69,10 +69,10 @@ def plan(
         return _fitted(lambda step: qwen.plan(extents, replace(theirs, **step)), steps, fit)
     ours = minicpm.Options(**options)
     extents = _required([*measured, *describe(duration, size, audio_samples)])
-    outline = Outline() if model is None else read_outline(model, quant)
+    sizes = ModelSizes() if model is None else read_sizes(model, quant)
     steps = minicpm.cheaper(extents, ours)
     return _fitted(
-        lambda step: minicpm.Planner(extents, replace(ours, **step), outline).plan(), steps, fit
+        lambda step: minicpm.Planner(extents, replace(ours, **step), sizes).plan(), steps, fit
     )
 
 

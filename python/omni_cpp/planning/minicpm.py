@@ -17,8 +17,8 @@ from omni_cpp.media.timeline import SLACK_SECONDS
 from omni_cpp.media.video import MIN_LAST_SAMPLES
 from omni_cpp.options import choose, decide_exact, fill, utf8
 from omni_cpp.planning.extent import Extent, check_number
-from omni_cpp.planning.outline import SIGHT, Outline
 from omni_cpp.planning.result import InputPlan, Memory, Plan, Size, Span
+from omni_cpp.planning.sizes import SIGHT, ModelSizes
 from omni_cpp.voice import Voice
 
 NAME = "minicpm-o-4.5"
@@ -85,17 +85,17 @@ class _Part:
 
 
 class Planner:
-    def __init__(self, extents: Sequence[Extent], options: Options, outline: Outline) -> None:
-        self._extents, self._options, self._outline = extents, options, outline
+    def __init__(self, extents: Sequence[Extent], options: Options, sizes: ModelSizes) -> None:
+        self._extents, self._options, self._sizes = extents, options, sizes
         self._plan = Plan(NAME, context=options.context or CONTEXTS[options.mode])
         for each in extents:
             duration = None if each.kind == "image" else each.duration
             self._plan.inputs.append(InputPlan(each.name, each.kind, each.size, duration))
-        clip = outline.clip_samples
+        clip = sizes.clip_samples
         if options.voice:
             clip = len(options.voice.audio.samples) if options.voice.audio else None
         settings = {"system": options.system, "max_slices": options.max_slices}
-        self._layout = outline.layout()
+        self._layout = sizes.layout()
         self._layout.set_session(
             fill(runtime.SessionOptions(), speak=options.speaks, **settings), clip
         )
@@ -107,7 +107,7 @@ class Planner:
         else:
             self._duplex()
         plan.memory = self._memory()
-        if (options.prompt or options.system) and not self._outline.tokenizer:
+        if (options.prompt or options.system) and not self._sizes.tokenizer:
             plan.notes.append("the text's tokens are estimated; name a model to count them")
         return plan
 
@@ -161,7 +161,7 @@ class Planner:
             any(extent.kind == "video" for extent in self._extents),
         )
         self._record(parts, counted.placements[-len(parts) :])  # a voice's clip comes first
-        plan.total_tokens = self._outline.rows(counted)
+        plan.total_tokens = self._sizes.count_tokens(counted)
         if plan.context and plan.total_tokens >= plan.context:
             plan.notes.append(
                 f"the prompt leaves no room for a reply in a context of {plan.context:,} tokens"
@@ -190,7 +190,7 @@ class Planner:
         options, plan = self._options, self._plan
         if len(self._extents) != 1 or self._extents[0].kind == "image" or options.prompt:
             raise Error("a duplex call is planned from one video or sound, and no prompt")
-        head, units = sum(map(self._outline.rows, self._layout.call_head())), []
+        head, units = sum(map(self._sizes.count_tokens, self._layout.call_head())), []
 
         @functools.cache  # most seconds are alike
         def lay_out(
@@ -198,12 +198,12 @@ class Planner:
         ) -> tuple[int, list[planning.Placement]]:
             pictures = [each for each in sized if isinstance(each, tuple)]
             counted = self._layout.unit(pictures, len(pictures) < len(sized))
-            return self._outline.rows(counted), counted.placements
+            return self._sizes.count_tokens(counted), counted.placements
 
         for parts in self._units():
-            rows, placements = lay_out(*map(self._sized, parts)) if parts else (0, [])
+            tokens, placements = lay_out(*map(self._sized, parts)) if parts else (0, [])
             self._record(parts, placements)
-            units.append(rows)
+            units.append(tokens)
         plan.total_tokens = head + sum(units)
         if any(units) and plan.context:
             room = plan.context - head - planning.UNIT_RESERVE
@@ -215,22 +215,22 @@ class Planner:
                 plan.notes.append(f"a second does not fit in a context of {plan.context:,} tokens")
 
     def _memory(self) -> Memory:
-        options, outline = self._options, self._outline
+        options, sizes = self._options, self._sizes
         is_exact, speech_is_exact = decide_exact(options.precision, options.speech_precision)
         value_bytes, speech_bytes = (4 if each else 2 for each in (is_exact, speech_is_exact))
-        weights = outline.weights[is_exact, False]
-        row_bytes = outline.cache_row * (34 / 32 if options.cache == "8-bit" else value_bytes)
-        state = outline.hearing_cache * value_bytes if options.mode == "duplex" else 0
+        weights = sizes.weights[is_exact, False]
+        row_bytes = sizes.cache_row * (34 / 32 if options.cache == "8-bit" else value_bytes)
+        state = sizes.hearing_cache * value_bytes if options.mode == "duplex" else 0
         flow = 0
         if options.speaks:
-            tokens, steps = outline.voice_tokens, outline.flow_steps
+            tokens, steps = sizes.voice_tokens, sizes.flow_steps
             if options.voice:
                 tokens, steps = len(options.voice.tokens), planning.FLOW_STEPS
-            token_values = outline.conformer_token + steps * outline.estimator_token
+            token_values = sizes.conformer_token + steps * sizes.estimator_token
             flow = token_values * planning.flow_cache_tokens(tokens)
-            state += (outline.tts_cache + flow) * speech_bytes
-            weights += outline.weights[speech_is_exact, True]
-            weights -= outline.weights[speech_is_exact, False]
+            state += (sizes.tts_cache + flow) * speech_bytes
+            weights += sizes.weights[speech_is_exact, True]
+            weights -= sizes.weights[speech_is_exact, False]
         working = WORKING_BYTES + flow * speech_bytes  # the voice keeps a state to start from
         cache = int(row_bytes) * (self._plan.context or 0)
         return Memory(weights, working, cache, state)
@@ -238,8 +238,8 @@ class Planner:
 
 def _seconds_within(room: int, units: Sequence[int], spoken: int) -> int:
     """How many seconds enter before one must leave, if the input goes round and round."""
-    rows = itertools.cycle(unit + spoken if unit else 0 for unit in units)
-    totals = enumerate(itertools.accumulate(rows))
+    tokens = itertools.cycle(unit + spoken if unit else 0 for unit in units)
+    totals = enumerate(itertools.accumulate(tokens))
     return next(seconds for seconds, total in totals if total - spoken > room)
 
 

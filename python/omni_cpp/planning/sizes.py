@@ -14,7 +14,7 @@ from omni_cpp.media import Audio
 from omni_cpp.models import PART_FILES, locate
 from omni_cpp.models.layout import CLIP, OFFICIAL_VOCABULARY_SIZE, PROMPT_CACHE
 
-CLIP_SAMPLES = 96_320  # the makers' default voice lasts 6.02 s
+CLIP_SAMPLES = 96_320  # OpenBMB's default voice lasts 6.02 s
 SIGHT = {"side": 448, "patch": 14, "max_slices": 9, "rows_per_view": 64, "image_ids": True}
 WEIGHTS = {  # bytes, by whether the precision is `exact` and whether speech is loaded
     (False, False): 5_654_442_240,
@@ -25,7 +25,7 @@ WEIGHTS = {  # bytes, by whether the precision is `exact` and whether speech is 
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelSizes:
     """The defaults are those of the published Q4_K_M. Caches are counted in values, not bytes."""
 
     weights: Mapping[tuple[bool, bool], int] = field(default_factory=lambda: WEIGHTS)
@@ -43,10 +43,10 @@ class Outline:
     def layout(self) -> planning.Layout:
         return planning.Layout(self.tokenizer or _small_tokenizer(), **self.sight)
 
-    def rows(self, counted: planning.Counted) -> int:
+    def count_tokens(self, counted: planning.Counted) -> int:
         if self.tokenizer:
             return counted.rows
-        return counted.rows + sum(_estimate(words) - rows for words, rows in counted.texts)
+        return counted.rows + sum(_estimate(words) - count for words, count in counted.texts)
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def _estimate(words: str) -> int:
     return whole + pieces.count(" synthesize")  # the templates' one word of two tokens
 
 
-def read_outline(source: str | os.PathLike[str], quant: str | None) -> Outline:
+def read_sizes(source: str | os.PathLike[str], quant: str | None) -> ModelSizes:
     """The loader runs on a stand-in that only counts, and leaves the large matrices unread."""
     where = locate(source, quant, ["decoder", *PART_FILES])
     assert where.decoder
@@ -84,10 +84,12 @@ def read_outline(source: str | os.PathLike[str], quant: str | None) -> Outline:
         clip_samples = len(Audio(where.folder / CLIP).samples)
     elif len(model.tokenizer) == OFFICIAL_VOCABULARY_SIZE and not where.is_synthetic:
         clip_samples = CLIP_SAMPLES
-    sizes: dict[str, Any] = planning.cache_sizes(model)
-    outline = Outline(weights, sight, clip_samples=clip_samples, tokenizer=model.tokenizer, **sizes)
+    caches: dict[str, Any] = planning.cache_sizes(model)
+    sizes = ModelSizes(
+        weights, sight, clip_samples=clip_samples, tokenizer=model.tokenizer, **caches
+    )
     if not model.has_prompt_cache:
-        return replace(outline, voice_tokens=(clip_samples or 0) // 640)  # 25 a second
+        return replace(sizes, voice_tokens=(clip_samples or 0) // 640)  # 25 a second
     cache = runtime.GgufFile(os.fsencode(where.folder / PROMPT_CACHE), "download it again")
     tokens, steps = planning.cached_voice(cache)
-    return replace(outline, voice_tokens=tokens, flow_steps=steps)
+    return replace(sizes, voice_tokens=tokens, flow_steps=steps)
