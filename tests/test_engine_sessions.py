@@ -157,3 +157,22 @@ def test_catching_up_after_an_interruption_is_no_error(tiny):
         call.catch_up()
         call.prefill(second(0))
         assert list(call.generate()) == [omni.Listen()]
+
+
+@pytest.mark.parametrize("has_next_deadline", [False, True])
+def test_a_second_that_is_closed_late_clears_only_its_own_deadline(tiny, has_next_deadline):
+    async def main():
+        async with omni.Engine(tiny).session("duplex", speak=False) as call:
+            call.set_deadline(1)
+            await call.prefill(second(0))
+            events = call.generate()
+            await anext(events)
+            if has_next_deadline:
+                call.set_deadline(1)
+            await events.aclose()  # as asyncio does, some time after a `break`
+            assert call._is_live == has_next_deadline
+            await call.prefill(second(1))
+            assert [event async for event in call.generate()] == [omni.Listen()]
+            assert not call._is_live
+
+    asyncio.run(main())

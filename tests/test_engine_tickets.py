@@ -1,15 +1,17 @@
 """Whatever the order of arrival, nobody waits for ever, and nobody takes memory without a slot."""
 
 import asyncio
+import hashlib
 import multiprocessing
 import os
+import threading
+from types import SimpleNamespace
 
 import kit
 import pytest
 
 import omni_cpp as omni
-from omni_cpp.engine import VoiceRecording, admission
-from omni_cpp.engine.tasks import within
+from omni_cpp.engine import Limits, VoiceRecording, admission, towers, within
 
 
 def run(main):
@@ -147,3 +149,71 @@ def test_an_engine_works_in_a_forked_child(tiny):
     child.join(30)
     child.kill()
     assert child.exitcode == 0
+
+
+async def join(door, kind, memory):
+    ticket = door.enter(kind, memory)
+    waiting = asyncio.ensure_future(ticket.wait())
+    await asyncio.sleep(0)
+    return ticket, waiting
+
+
+@pytest.mark.parametrize(("large", "small"), [("call", "reply"), ("reply", "call")])
+def test_small_ones_that_keep_coming_do_not_starve_one_who_waits_for_memory(large, small):
+    async def main():
+        door = admission.Admission(Limits(), 100, lambda: None)
+        first, _ = await join(door, small, 30)
+        starved, _ = await join(door, large, 80)
+        later, waiting = await join(door, small, 30)
+        assert door.running == {small: [first], large: []}
+        door.leave(first)
+        assert door.running == {small: [], large: [starved]}
+        door.leave(starved)
+        await waiting
+        assert door.running == {small: [later], large: []}
+
+    run(main())
+
+
+@pytest.mark.parametrize(("limits", "memory"), [(Limits(), 60), (Limits(max_calls=1), 35)])
+def test_a_call_that_waits_for_another_call_holds_back_no_reply(limits, memory):
+    async def main():
+        door = admission.Admission(limits, 100, lambda: None)
+        for kind, size in [("call", 60), ("reply", 10), ("call", memory), ("reply", 10)]:
+            await join(door, kind, size)
+        assert (len(door.waiting["call"]), len(door.running["reply"])) == (1, 2)
+
+    run(main())
+
+
+def test_media_is_not_hashed_on_the_event_loop(tiny, monkeypatch):
+    threads = []
+
+    def sha256(data):
+        threads.append(threading.current_thread())
+        return hashlib.sha256(data)
+
+    monkeypatch.setattr(towers, "hashlib", SimpleNamespace(sha256=sha256))
+    run(omni.Engine(tiny).chat([omni.Image(kit.MEDIA / "small.png")], max_tokens=1))
+    assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("is_session", [False, True])
+def test_one_who_is_cancelled_while_another_clones_leaves_at_once(tiny, monkeypatch, is_session):
+    engine, clones, arrived = omni.Engine(tiny), [], threading.Event()
+    options = {"speak": True, "voice": VoiceRecording(omni.Audio(kit.MEDIA / "voice.wav"), None)}
+    find = engine._voices.find
+    monkeypatch.setattr(engine._voices, "find", lambda *given: arrived.set() or find(*given))
+    monkeypatch.setattr(tiny, "clone_voice", clones.append)
+
+    async def main():
+        with engine._voices._cloning:
+            asked = engine.session(**options) if is_session else engine.chat("Hi", **options)
+            task = asyncio.ensure_future(asked)
+            await until(arrived.is_set)
+            task.cancel()
+            await asyncio.wait([task], timeout=5)
+            assert task.cancelled()
+
+    run(main())
+    assert clones == [] and engine.status.tickets == 0

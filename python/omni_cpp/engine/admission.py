@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,7 +16,7 @@ from omni_cpp.engine.tasks import first_of
 from omni_cpp.errors import EngineClosed, Error, QueueFull
 
 Kind = Literal["call", "reply"]
-KINDS: tuple[Kind, ...] = ("call", "reply")  # in the order of their claim on memory
+KINDS: tuple[Kind, ...] = ("call", "reply")
 UPDATE_SECONDS = 3  # between two reports to one who waits
 PREPARED_AHEAD = 64  # replies that may hold their encoded media while they wait for a slot
 WEIGHT = 0.05  # of the latest measurement in a running mean
@@ -71,6 +72,7 @@ class Ticket:
         self._admission = admission
         self._memory = memory  # bytes
         self._views = views  # in each second of a call
+        self._arrival = 0  # its number among all who have joined either queue
         self._admitted_at: float | None = None  # while it has a slot
         # The engine has promised to see this work through, so neither a full queue nor draining
         # turns it away.
@@ -109,6 +111,7 @@ class Admission:
         self._memory = memory
         self._make_room = make_room
         self._stay_seconds: dict[Kind, float] = {"call": 60, "reply": 5}
+        self._arrivals = itertools.count()
         self._lock = threading.RLock()
 
     @property
@@ -171,6 +174,7 @@ class Admission:
                 self.check_open(ticket._is_accepted)
                 self._check_held(ticket)
                 if ticket._admitted_at is None and ticket not in queue:
+                    ticket._arrival = next(self._arrivals)
                     queue.append(ticket)
                     self.admit()
                 is_over = longest is not None and len(queue) > longest
@@ -202,12 +206,11 @@ class Admission:
     def admit(self) -> None:
         """Gives slots to those who now fit, in their order."""
         with self._lock:
-            for kind in KINDS:
-                while self.waiting[kind] and self._fits(self.waiting[kind][0]):
-                    ticket = self.waiting[kind].pop(0)
-                    ticket._admitted_at, ticket._is_accepted = time.monotonic(), True
-                    self.running[kind].append(ticket)
-                    ticket._wake()
+            while ticket := self._next():
+                self.waiting[ticket.kind].remove(ticket)
+                ticket._admitted_at, ticket._is_accepted = time.monotonic(), True
+                self.running[ticket.kind].append(ticket)
+                ticket._wake()
 
     def widen(self, ticket: Ticket, views: int) -> bool:
         """Promises a call time for `views` in each second, if that harms no other."""
@@ -242,11 +245,23 @@ class Admission:
     def _front(self, kind: Kind) -> list[Ticket]:
         return self.tickets[kind][: self._limits.max_replies + PREPARED_AHEAD]
 
-    def _fits(self, ticket: Ticket) -> bool:
+    def _next(self) -> Ticket | None:
+        """The head of either queue that may start now. Memory goes in the order of arrival."""
+        heads = [queue[0] for queue in self.waiting.values() if queue]
+        for ticket in sorted(filter(self._has_slot, heads), key=lambda each: each._arrival):
+            # Whoever is alone may try: a slow call, or the runtime's own refusal, beats waiting.
+            if ticket._memory <= self.spare_memory or not any(self.running.values()):
+                return ticket
+            # Later ones of the other kind must not keep taking the memory that it waits for. But
+            # while its own kind leaves it too little, holding them back would gain it nothing.
+            peers = self.running[ticket.kind]
+            if not peers or sum(each._memory for each in (ticket, *peers)) <= self._memory:
+                break
+        return None
+
+    def _has_slot(self, ticket: Ticket) -> bool:
+        """By every limit but memory."""
         limits, others = self._limits, len(self.running[ticket.kind])
-        # Whoever is alone may try: a slow call, or the runtime's own refusal, beats waiting.
-        if ticket._memory > self.spare_memory and any(self.running.values()):
-            return False
         if self._turns_away(ticket._is_accepted):
             return False
         if ticket.kind == "reply":

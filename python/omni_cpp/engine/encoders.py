@@ -40,16 +40,19 @@ class RemoteEncoder(Protocol):
     """The way to another engine's `towers`.
 
     A method raises `Error` if trying again cannot help, as with a wrong key. Any other exception
-    is a passing failure.
+    is a passing failure. It has a `name` for the log, takes `concurrency` of a request's jobs at
+    once, and gets `attempts` tries at one job before it counts as failed.
     """
 
     name: str
-    concurrency: int  # how many of a request's jobs it takes at once
-    attempts: int  # that it gets at one job before it counts as failed
+    concurrency: int
+    attempts: int
 
-    async def describe(self) -> TowerDescription: ...
+    async def describe(self) -> TowerDescription:
+        """The answer of `Towers.describe` there."""
 
-    async def encode(self, job: EncoderJob, identity: TowerIdentity) -> Embeddings: ...
+    async def encode(self, job: EncoderJob, identity: TowerIdentity) -> Embeddings:
+        """The answer of `Towers.encode` there."""
 
 
 @dataclass(eq=False)
@@ -103,6 +106,8 @@ class EncoderPool:
         self, jobs: Sequence[EncoderJob], scope: Scope | None, is_live: bool = False
     ) -> list[Embeddings]:
         """Without a `scope`, the cache is neither read nor written."""
+        # A job keeps its key, whose first reading hashes all its values: too long for the loop.
+        keys = await in_thread(lambda: [job.key for job in jobs])
         found: dict[bytes, Embeddings] = {}
         for job in jobs:
             if scope and (cached := self.cache.get(scope + job.key)) is not None:
@@ -121,7 +126,7 @@ class EncoderPool:
         # Only a few of a request's jobs are out at once, so a small request never waits long.
         at_once = max(1, sum(remote.encoder.concurrency for remote in self._remotes))
         await all_of(*(work_through() for _ in missing[:at_once]))
-        return [found[job.key] for job in jobs]
+        return [found[key] for key in keys]
 
     def count_covered(self, covered: Sequence[runtime.PromptMedia]) -> None:
         """Media that lies within a cached prefix counts as found in the cache."""

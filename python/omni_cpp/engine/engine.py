@@ -41,7 +41,10 @@ _log = logging.getLogger("omni_cpp")
 
 @dataclass(frozen=True)
 class EngineStatus:
-    """What an engine is doing, and its model's totals. docs/engine.md has the fields."""
+    """What an engine is doing, and its model's totals.
+
+    [The guide](engine.md#build-a-server-on-it) explains the fields.
+    """
 
     state: str
     tickets: int

@@ -13,7 +13,7 @@ _MAY_BE_ZERO = {"max_queue", "max_prefixes", "media_cache_mb"}
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The keywords of `Engine`. docs/engine.md says what each bounds."""
+    """The keywords of `Engine`. [The guide](engine.md#limits) says what each bounds."""
 
     max_replies: int = 16
     max_calls: int = 256
@@ -31,7 +31,7 @@ class Limits:
         self.check(str)
 
     def check(self, spell: Callable[[str], str]) -> None:
-        """`spell` gives a limit's name as the user wrote it."""
+        """Raises if a limit is out of range. `spell` gives a limit's name as the user wrote it."""
         for limit in fields(Limits):
             value, is_whole = getattr(self, limit.name), str(limit.type).startswith("int")
             if value is not None or not str(limit.type).endswith("None"):

@@ -14,6 +14,7 @@ import numpy as np
 
 from omni_cpp._native import runtime
 from omni_cpp.engine.admission import Ticket
+from omni_cpp.engine.client import Client
 from omni_cpp.engine.prefixes import Keys
 from omni_cpp.engine.scopes import Fingerprint, scope_of
 from omni_cpp.engine.tasks import in_thread, to_the_end
@@ -73,7 +74,7 @@ class ReplyStream:
         self._is_cached = is_cached  # whether a later request may continue this one
         self._follows_up = is_cached and not cache_key
         self._fingerprint: Fingerprint | None = None
-        self._client = runtime.Client(engine.model._native)
+        self._client = Client(engine.model._native)
         self._session: Session | None = None
         self._made: list[Event] = []
         self._keys: Keys | None = None
@@ -149,7 +150,7 @@ class ReplyStream:
             if not engine.towers.sight and any(isinstance(p, Image | Video) for p in parts):
                 sight = asyncio.run_coroutine_threadsafe(engine._encoders.sight(), loop).result()
                 options["sight"] = sight and asdict(sight)
-            voice = engine._voices.find(voice, speaks, self._scope)
+            voice = engine._voices.find(voice, speaks, self._scope, self._client)
             self._session = engine.model._open("chat", voice, seed, client=self._client, **options)
             for role, message in history:
                 self._session.prefill(*message, role=role, special=self._special)

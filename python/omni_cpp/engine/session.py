@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
-from omni_cpp._native import runtime
 from omni_cpp.engine.admission import Ticket
+from omni_cpp.engine.client import Client
 from omni_cpp.engine.scopes import scope_of
 from omni_cpp.engine.tasks import all_of, in_thread
 from omni_cpp.engine.voices import VoiceRecording
@@ -61,11 +61,12 @@ class AsyncSession:
     ) -> None:
         self._engine, self._admission = engine, engine._admission
         self._given_ticket, self._scope, self._options = ticket, scope_of(cache_key), options
-        self._client = runtime.Client(engine.model._native)
+        self._client = Client(engine.model._native)
         self._opened: Session | None = None
         self._held = ExitStack()
         self._in_use = asyncio.Lock()
         self._is_live = self._is_over_budget = False
+        self._deadlines_set = 0
         self._recent_views: deque[int] = deque()
         self._views = 0  # of the input that waits for `generate`
         self._answered_views = 0
@@ -94,6 +95,7 @@ class AsyncSession:
         is_live = seconds is not None and not self._is_over_budget
         self._client.set_deadline(seconds if is_live else None)
         self._is_live = is_live
+        self._deadlines_set += 1
 
     async def prefill(self, *parts: Part, **options: Any) -> None:
         """As `Session.prefill`. After `EncoderUnavailable` nothing was added: omit the pictures."""
@@ -112,6 +114,7 @@ class AsyncSession:
         """As `Session.generate`, for `async for`. Closing it early interrupts the reply."""
         session, views, is_measured = self._session, self._views, self.mode != "duplex"
         self._views, self._answered_views = 0, views
+        is_over_budget, deadlines_at_yield = self._is_over_budget, None
         try:
             events = await self._run(lambda: session.generate(**options), session.interrupt)
             with closing(cast(Generator[Event, None, None], events)):
@@ -119,12 +122,18 @@ class AsyncSession:
                     # A turn's last second may speak for several, of which only the first counts.
                     if isinstance(event, Speech) and not is_measured:
                         is_measured = self._measure(views, spoke=True)
+                    deadlines_at_yield = self._deadlines_set
                     yield event
+                    deadlines_at_yield = None
             if not is_measured:
                 self._measure(views, spoke=False)
         finally:
-            self._is_over_budget = False
-            self.set_deadline(None)
+            # After a bare `break`, asyncio closes this generator some time later. What has been set
+            # since its last event belongs to the next second, and stays.
+            if is_over_budget:
+                self._is_over_budget = False
+            if deadlines_at_yield in (None, self._deadlines_set):
+                self.set_deadline(None)
 
     def interrupt(self) -> None:
         """As `Session.interrupt`. It returns at once, so it is not awaited."""
@@ -153,6 +162,7 @@ class AsyncSession:
 
     @property
     def mode(self) -> str:
+        """As `Session.mode`."""
         return self._session.mode
 
     @property
@@ -187,7 +197,7 @@ class AsyncSession:
         await ticket.wait()
 
         def open_session() -> None:
-            found = engine._voices.find(voice, speaks, self._scope)
+            found = engine._voices.find(voice, speaks, self._scope, self._client)
             session = engine.model._open(mode, found, seed, client=self._client, **options)
             self._opened = self._held.enter_context(session)
             # Now, with no deadline, so that a voice or a long system prompt delays no other call.

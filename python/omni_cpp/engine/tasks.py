@@ -50,7 +50,7 @@ async def cancel(tasks: Collection[asyncio.Future[Any]]) -> None:
 
 
 async def first_of(*rivals: Awaitable[T]) -> T:
-    """The outcome of whichever ends first. The others are cancelled."""
+    """The outcome of whichever ends first. The others are cancelled, and have cleaned up."""
     tasks = [asyncio.ensure_future(rival) for rival in rivals]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -69,7 +69,10 @@ async def all_of(*jobs: Awaitable[T]) -> list[T]:
 
 
 async def within(seconds: float, job: Awaitable[T], late: Exception) -> T:
-    """Unlike asyncio.wait_for before Python 3.12, this never swallows a cancellation."""
+    """The outcome of `job`, unless it takes over `seconds`, which cancels it and raises `late`.
+
+    Unlike `asyncio.wait_for` before Python 3.12, this never swallows a cancellation.
+    """
 
     async def expire() -> T:
         await asyncio.sleep(seconds)
@@ -88,9 +91,10 @@ async def to_the_end(function: Callable[[], object]) -> None:
 async def in_thread(
     function: Callable[[], T], stop: Callable[[], object] | None = None, *, is_heavy: bool = False
 ) -> T:
-    """If cancelled, this calls `stop` and waits for the thread to let go of what it uses.
+    """Runs `function` in a thread. If cancelled, this calls `stop` and waits for the thread's end.
 
-    Only a few functions that decode or resize media, and so are heavy, run at once.
+    So a request's work never outlasts its ticket. Only a few functions that decode or resize
+    media, which `is_heavy` marks, run at once.
     """
     work = (_decoders if is_heavy else _threads).submit(function)
     future = asyncio.wrap_future(work)

@@ -34,10 +34,12 @@ class EncoderJob:
 
     @property
     def is_view(self) -> bool:
+        """Whether it is for the vision tower."""
         return self.values.ndim == 3
 
     @cached_property
     def key(self) -> bytes:
+        """A digest of the job. Its first reading hashes the values, so do that in a thread."""
         digest = hashlib.sha256(repr((self.values.shape, self.padded_frames)).encode())
         digest.update(self.values.data)
         return digest.digest()
@@ -70,6 +72,11 @@ class TowerIdentity:
 
 @dataclass(frozen=True)
 class TowerDescription:
+    """What an engine must know of a remote encoder. Carry it whole, as `dataclasses.asdict` has it.
+
+    `sight` holds the vision tower's sizes, by which an engine without one lays out pictures.
+    """
+
     identity: TowerIdentity
     sight: Sight
 
@@ -85,20 +92,22 @@ class Towers:
 
     @cached_property
     def identity(self) -> TowerIdentity:
+        """A `TowerIdentity`. Its first reading hashes both towers' files."""
         vision, audio = self._digest("vision"), self._digest("audio")
         return TowerIdentity(vision=vision, audio=audio, precision=self._model._precision)
 
     def describe(self) -> TowerDescription:
-        """The first call reads both towers' files."""
+        """Gives a `TowerDescription`. The first call reads both towers' files."""
         if self.sight is None or not self.hears:
             raise Error("this model has no vision and audio towers; use MiniCPM-o 4.5")
         return TowerDescription(self.identity, self.sight)
 
     def can_run(self, job: EncoderJob) -> bool:
+        """Whether this process has the tower for it."""
         return self.sight is not None if job.is_view else self.hears
 
     async def encode(self, job: EncoderJob, identity: TowerIdentity | None = None) -> Embeddings:
-        """Refuses a job that is meant for towers of another `identity`."""
+        """Gives the job's `Embeddings`. Refuses one meant for towers of another `identity`."""
         if identity and identity != self.identity:
             raise Error(MISMATCH)
         client = runtime.Client(self._model._native)

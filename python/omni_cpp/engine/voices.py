@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +12,15 @@ import numpy as np
 from omni_cpp import cloning
 from omni_cpp._native import runtime
 from omni_cpp.engine.caches import LruCache
+from omni_cpp.engine.client import Client
 from omni_cpp.engine.scopes import Scope, digest
+from omni_cpp.errors import Error
 from omni_cpp.media import Audio
 from omni_cpp.model import Model
 from omni_cpp.voice import Voice
 
 MAX_CLONES = 16
+CHECK_SECONDS = 0.05  # between two looks at whether one who waits to clone has been cancelled
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class VoiceCache:
         self._cloning = threading.Lock()  # which the executor cannot pause, so one at a time
 
     def find(
-        self, voice: Voice | VoiceRecording | None, speaks: bool, scope: Scope
+        self, voice: Voice | VoiceRecording | None, speaks: bool, scope: Scope, client: Client
     ) -> Voice | None:
         """This may take seconds, so it is for a thread."""
         if not isinstance(voice, VoiceRecording):
@@ -62,7 +67,21 @@ class VoiceCache:
         if not speaks:
             return Voice([], [], np.zeros(cloning._EMBEDDING_SIZE), clip)
         key = digest(scope, voice.spoken)
-        with self._cloning:
+        with self._turn(client):
             cloned = self.clones.get(key) or self._model.clone_voice(voice.spoken)
             self.clones.put(key, cloned)
         return _ScopedVoice(cloned, clip, scope)
+
+    @contextmanager
+    def _turn(self, client: Client) -> Iterator[None]:
+        """Holds the lock on cloning, unless the client is cancelled before it has it."""
+        is_held = False
+        try:
+            while not (is_held or client.is_cancelled):
+                is_held = self._cloning.acquire(timeout=CHECK_SECONDS)
+            if client.is_cancelled:
+                raise Error("the request was cancelled before its voice was cloned")
+            yield
+        finally:
+            if is_held:
+                self._cloning.release()
