@@ -1,6 +1,8 @@
 """Each folder uses only the layers under it. Python's layers are listed in pyproject.toml."""
 
 import ast
+import importlib
+import importlib.util
 import os
 import re
 import shutil
@@ -12,6 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "python/omni_cpp"
+PUBLIC_MODULES = ["omni_cpp", "omni_cpp.engine", "omni_cpp.duplex", "omni_cpp.media"]
 
 # From the bottom up. A folder includes itself and earlier lines, and so never its twin on one line.
 # A subfolder belongs to its parent, unless it is listed.
@@ -77,14 +80,27 @@ def lint_imports(package):
 
 
 def private_imports(folder):
-    """ruff finds private members in serve/, but allows private imports within one package."""
+    """What serve/ takes from the rest of the package by no public name. ruff checks members."""
+    public = {
+        f"{module}.{name}"
+        for module in PUBLIC_MODULES
+        for name in importlib.import_module(module).__all__
+    }
     for file in sorted(folder.rglob("*.py")):
+        package = ".".join(["omni_cpp.serve", *file.relative_to(folder).parent.parts])
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    name = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
-                    if re.search(r"\b_[^_]", name):
-                        yield f"{file.name} imports {name}"
+            names = []
+            if isinstance(node, ast.Import):  # a whole module would give access to all its names
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                module = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), package
+                )
+                names = [f"{module}.{alias.name}" for alias in node.names]
+            for name in names:
+                is_outside = re.match(r"omni_cpp\b(?!\.serve\b)", name)
+                if (is_outside and name not in public) or re.search(r"\b_[^_]", name):
+                    yield f"{file.name} imports {name}"
 
 
 def test_native_layers():
@@ -130,13 +146,18 @@ def test_the_python_check_can_fail(tmp_path):
     assert "omni_cpp.novel" in result.stdout
 
 
-def test_the_servers_check_can_fail(tmp_path):
-    (tmp_path / "nosy.py").write_text(
-        "from omni_cpp import __version__\n"
-        "def late():\n"
-        "    import omni_cpp._native\n"
-        "    from omni_cpp._native import runtime\n"
-        "    from omni_cpp.model import Model, _secret\n"
-    )
-    names = ["omni_cpp._native", "omni_cpp._native.runtime", "omni_cpp.model._secret"]
-    assert list(private_imports(tmp_path)) == [f"nosy.py imports {name}" for name in names]
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("import omni_cpp as omni", "omni_cpp"),
+        ("from omni_cpp import media", "omni_cpp.media"),
+        ("from omni_cpp._native import runtime", "omni_cpp._native.runtime"),
+        ("from omni_cpp.engine import Engine, tasks", "omni_cpp.engine.tasks"),
+        ("from omni_cpp.media.pcm import RATE", "omni_cpp.media.pcm.RATE"),
+        ("from ..options import choose", "omni_cpp.options.choose"),
+        ("from .voices import Voices, _decode", "omni_cpp.serve.voices._decode"),
+    ],
+)
+def test_the_servers_check_can_fail(tmp_path, line, name):
+    (tmp_path / "nosy.py").write_text(f"from omni_cpp import Model\ndef late():\n    {line}\n")
+    assert list(private_imports(tmp_path)) == [f"nosy.py imports {name}"]

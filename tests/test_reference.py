@@ -18,10 +18,10 @@ def test_the_pages_are_current():
         assert path.read_text("utf-8") == text, "run python tools/make_reference.py"
 
 
-def test_every_public_name_has_a_section():
-    assert set(omni.__all__) <= set(
-        re.findall(r"### (\w+)", (ROOT / "docs/api.md").read_text("utf-8"))
-    )
+@pytest.mark.parametrize("module", [omni, omni.engine, omni.duplex, omni.media])
+def test_every_public_name_has_a_section(module):
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert set(module.__all__) <= set(re.findall(r"### (\w+)", page))
 
 
 @pytest.mark.parametrize("command", re.findall(r"## omni-cpp (.+)", COMMANDS))

@@ -1,6 +1,8 @@
 """Each sampling option is declared once in each language, and all else follows from that."""
 
 import dataclasses
+import runpy
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from omni_cpp._native import probe, runtime
 from omni_cpp.cli import make_parser
 from omni_cpp.cli.common import sampling
 from omni_cpp.options import sampling_options
+from omni_cpp.serve.protocols import unsupported
 
 each_option = pytest.mark.parametrize("option", sampling_options(), ids=lambda option: option.name)
 
@@ -79,3 +82,11 @@ def test_a_step_with_every_token_forbidden_is_an_error(tiny):
         options = omni.Sampling(temperature=temperature)._native()
         with pytest.raises(omni.Error, match="forbid every token"):
             probe.text_candidates(tiny._native, runtime.Mode.chat, options, logits, [], False)
+
+
+def test_the_server_stops_refusing_an_option_that_sampling_gains(monkeypatch):
+    assert "num_beams" in unsupported.COMPLETION
+    monkeypatch.setattr(omni, "Sampling", make_dataclass("Sampling", ["num_beams"]))
+    tables = runpy.run_path(unsupported.__file__)
+    for name in ("SAMPLING", "COMPLETION", "TRANSCRIPTION"):
+        assert "num_beams" not in tables[name] and "best_of" in tables[name]

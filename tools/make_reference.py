@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,19 +18,37 @@ from omni_cpp.planning.result import InputPlan, Memory, Span
 DOCS = Path(__file__).parent.parent / "docs"
 NOTICE = "<!-- Written by tools/make_reference.py. Change the code, and run that. -->"
 SHARED_GROUPS = ("model", "sampling")
+# Their `__all__` lists are the public names.
+MODULES = ("omni_cpp", "omni_cpp.engine", "omni_cpp.duplex", "omni_cpp.media")
 # By topic. Any other public name goes under "More".
 TOPICS = {
-    "Models and sessions": "Model Session Sampling Window Voice",
-    "Input": "Image Audio Video EncodedImage EncodedAudio example",
+    "Models and sessions": "Model Session Sampling sampling_options SamplingOption Window Voice",
+    "Input": "Image Audio Video EncodedImage EncodedAudio example least_tokens",
     "Results": "Reply Event Text Reasoning Speech Listen TurnEnd Forgot Stats Usage Utterance",
-    "Many at once": "Engine",
+    "Writing sound": "write_audio write_wav check_audio_name",
+    "Many at once": "Engine Limits EngineStatus ReplyStream AsyncSession Segment VoiceRecording",
+    "Building a server": "Ticket QueuePosition in_thread first_of within",
+    "Remote encoders": "RemoteEncoder Towers EncoderJob Embeddings TowerDescription TowerIdentity",
     "Live calls": "talk Call CallStatus sound_devices SoundDevice",
     "Driving a duplex call": "DuplexDriver AsyncDuplexDriver Mailbox Second",
     "Planning": "plan Plan InputPlan Span Memory",
     "Errors": "Error ModelError MediaError DeviceError ContextFull QueueFull EngineClosed "
     "EncoderUnavailable",
 }
-RETURNED_ONLY = {"Model", "Session"}  # their constructors are not for users
+# Their constructors are not for users.
+RETURNED_ONLY = {
+    "Model",
+    "Session",
+    "AsyncSession",
+    "ReplyStream",
+    "Ticket",
+    "Towers",
+    "RemoteEncoder",
+}
+# A type alias cannot have a docstring.
+ALIASES = {
+    "Embeddings": "A float32 array `[tokens, hidden]`: what a tower makes of an `EncoderJob`."
+}
 
 
 def signature(function: Any) -> str:
@@ -40,6 +59,12 @@ def signature(function: Any) -> str:
         if each.name not in ("self", "cls")
     ]
     return str(inspect.Signature(parameters))
+
+
+def usage(name: str, function: Any) -> str:
+    return (
+        f"`{'await ' if inspect.iscoroutinefunction(function) else ''}{name}{signature(function)}`"
+    )
 
 
 def summary(thing: Any) -> str:
@@ -62,8 +87,13 @@ def option_row(option: SamplingOption) -> str:
     return f"| `{option.name}` | {cell(option.meaning)} | {values} | {option.default} |"
 
 
-def describe_name(name: str, thing: Any) -> Iterator[str]:
+def describe_name(name: str, thing: Any, module: str | None) -> Iterator[str]:
     yield f"### {name}"
+    if module not in ("omni_cpp", None):
+        yield f"From `{module}`."
+    if name in ALIASES:
+        yield ALIASES[name]
+        return
     is_class = isinstance(thing, type)
     if not (is_class or inspect.isfunction(thing)):
         yield "One of " + ", ".join(f"`{kind.__name__}`" for kind in thing.__args__) + "."
@@ -72,7 +102,7 @@ def describe_name(name: str, thing: Any) -> Iterator[str]:
         if names := [f"`{field.name}`" for field in dataclasses.fields(thing)]:
             yield f"Fields: {', '.join(names)}."
     elif name not in RETURNED_ONLY and not (is_class and issubclass(thing, Exception)):
-        yield f"`{name}{signature(thing)}`"
+        yield usage(name, thing)
     yield summary(thing)
     if thing is omni.Sampling:
         head = ["| Option | Meaning | Values | Default |", "| --- | --- | --- | --- |"]
@@ -83,7 +113,7 @@ def describe_name(name: str, thing: Any) -> Iterator[str]:
         if member.startswith(("_", "from_")):
             continue
         if inspect.isfunction(function):
-            rows.append(f"| `{member}{signature(function)}` | {cell(summary(function))} |")
+            rows.append(f"| {usage(member, function)} | {cell(summary(function))} |")
         elif hasattr(value, "fget") or hasattr(value, "attrname"):  # a property, perhaps cached
             rows.append(f"| `{member}` | {cell(summary(value) or kind_of(value))} |")
     if rows:
@@ -94,26 +124,31 @@ def api_page() -> Iterator[str]:
     yield "# Python reference"
     yield NOTICE
     yield (
-        "These are the names of `import omni_cpp as omni`, which is fully typed. "
+        "These are the names of `import omni_cpp as omni`, which is fully typed, and of the "
+        "modules that some entries name. Any other name may change. "
         "[Sessions](sessions.md) explains the options that several of them share."
     )
-    things = {name: getattr(omni, name) for name in omni.__all__}
-    things |= {kind.__name__: kind for kind in (InputPlan, Memory, Span)}
+    things: dict[str, tuple[Any, str | None]] = {}
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            things.setdefault(name, (getattr(module, name), module.__name__))
+    # These are met only in results, and need no import.
+    things |= {kind.__name__: (kind, None) for kind in (InputPlan, Memory, Span, SamplingOption)}
     for topic, names in (TOPICS | {"More": ""}).items():
         yield f"## {topic}" if things else ""
         for name in names.split() or list(things):
-            yield from describe_name(name, things.pop(name))
+            yield from describe_name(name, *things.pop(name))
 
 
 def flag_row(action: argparse.Action) -> str:
     choices = "|".join(map(str, action.choices or []))
     value = action.metavar or choices or action.dest.upper()
     value = {0: "", "?": f"[{value}]", "*": f"[{value} ...]"}.get(action.nargs, value)
-    usage = f"{', '.join(action.option_strings)} {value}".strip()
+    spelling = f"{', '.join(action.option_strings)} {value}".strip()
     meaning = (action.help or "") % vars(action)
     if "default" not in meaning and action.default not in (None, False, [], argparse.SUPPRESS):
         meaning += f" (default: {action.default})"
-    return f"| `{cell(usage)}` | {cell(meaning)} |"
+    return f"| `{cell(spelling)}` | {cell(meaning)} |"
 
 
 def table(rows: list[str]) -> str:

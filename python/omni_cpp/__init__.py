@@ -30,7 +30,7 @@ from omni_cpp.examples import example
 from omni_cpp.live import Call, CallStatus, SoundDevice, sound_devices, talk
 from omni_cpp.media import Audio, Image, Video
 from omni_cpp.model import Model
-from omni_cpp.options import Sampling, Window
+from omni_cpp.options import Sampling, Window, sampling_options
 from omni_cpp.planning import Plan, plan
 from omni_cpp.session import Session
 from omni_cpp.voice import Voice
@@ -43,5 +43,5 @@ __all__ = [
     "Error", "Event", "Forgot", "Image", "Listen", "Mailbox", "MediaError", "Model", "ModelError",
     "Plan", "QueueFull", "Reasoning", "Reply", "Sampling", "Second", "Session", "SoundDevice",
     "Speech", "Stats", "Text", "TurnEnd", "Usage", "Utterance", "Video", "Voice", "Window",
-    "example", "plan", "sound_devices", "talk",
+    "example", "plan", "sampling_options", "sound_devices", "talk",
 ]  # fmt: skip

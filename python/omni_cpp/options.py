@@ -65,7 +65,10 @@ class Sampling:
 
 @dataclass(frozen=True)
 class SamplingOption:
-    """A field of `Sampling`. `defaults` is by mode, and empty if the model's files decide."""
+    """A field of `Sampling`. A number is from `least` to `most`, and a string one of `choices`.
+
+    `defaults` is by mode, and empty if the model's files decide.
+    """
 
     name: str
     kind: type[float] | type[int] | type[bool] | type[str]
@@ -84,6 +87,7 @@ class SamplingOption:
 
     @property
     def help(self) -> str:
+        """The meaning, and then the default."""
         return f"{self.meaning} ({self.default})"
 
     def _show(self, value: float) -> str:
@@ -93,7 +97,7 @@ class SamplingOption:
 
 
 def sampling_options() -> list[SamplingOption]:
-    """The fields of `Sampling` in their order, with what the runtime knows of each."""
+    """The fields of `Sampling` in their order, each as a `SamplingOption`, for a form or a flag."""
     native = {option.name: option for option in runtime.SAMPLING_OPTIONS}
     kinds = {kind.__name__: kind for kind in (float, int, bool, str)}
     options = []

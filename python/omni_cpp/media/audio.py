@@ -27,7 +27,8 @@ class Audio:
 
     `rate` is an array's sample rate: 24 kHz for the model's own speech, and otherwise 16 kHz if
     not given. `start` and `end` take a part, in seconds. `track` chooses among a file's sound
-    tracks, by number from 0 or by language.
+    tracks, by number from 0 or by language. With `max_seconds`, a file is decoded at once, and
+    refused as soon as it proves longer, whatever its header says.
     """
 
     _selection = WHOLE
@@ -40,7 +41,9 @@ class Audio:
         start: float = 0,
         end: float | None = None,
         track: int | str | None = None,
+        max_seconds: float | None = None,
     ) -> None:
+        limits.check_bound("max_seconds", max_seconds)
         self._selection = selection = Selection(start, end, track)
         if isinstance(x, np.ndarray):
             usual = x.rate if isinstance(x, SpeechSamples) else RATE
@@ -48,8 +51,13 @@ class Audio:
                 self.samples = _from_array(
                     np.asarray(x), usual if rate is None else rate, selection
                 )
-        else:
+                limits.check_length(self.duration, max_seconds)
+        elif max_seconds is None:
             self._open(Source(x), selection)
+        else:
+            source = Source(x)
+            with reporting(source.name), Recording(source, selection) as recording:
+                self.samples = _join(decode_sound(recording), max_seconds)
 
     @cached_property
     def samples(self) -> Samples:
@@ -110,11 +118,12 @@ class Audio:
             yield from decode_sound(recording)
 
 
-def _join(blocks: Iterable[Samples]) -> Samples:
+def _join(blocks: Iterable[Samples], max_seconds: float | None = None) -> Samples:
     # Grown in place, where np.concatenate would hold a long recording twice.
     joined = bytearray()
     for block in blocks:
         joined += block.data
+        limits.check_length(len(joined) / block.itemsize / RATE, max_seconds)
     return np.frombuffer(joined, np.float32)
 
 

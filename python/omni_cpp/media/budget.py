@@ -11,6 +11,7 @@ from typing import Any
 
 from omni_cpp.errors import ContextFull
 from omni_cpp.media.audio import Audio
+from omni_cpp.media.image import Image
 from omni_cpp.media.shrink import USUAL_MAX_SLICES
 from omni_cpp.media.video import Video
 
@@ -46,7 +47,7 @@ class Budget:
         Up to the usual context, decoding is cheap and the session's exact count decides.
         """
         timed = [part for part in parts if isinstance(part, Audio | Video)]
-        least = sum(_tokens(part, part.duration) for part in timed)
+        least = sum(map(least_tokens, timed))
         if least > max(self.context, USUAL_CONTEXT):
             names = repr(timed[0]) if len(timed) == 1 else "the message's sound and video"
             cures = _cures(timed, self.context, self.max_slices) or ["send less at a time"]
@@ -62,6 +63,11 @@ class Budget:
                 raise
             cures = _cures(timed, self.context, self.max_slices, "context=" not in str(error))
             raise ContextFull(", or ".join([str(error), *cures])) from None
+
+
+def least_tokens(part: Image | Audio | Video) -> int:
+    """About the fewest tokens that it takes in a prompt: with no slices. This decodes nothing."""
+    return VIEW_TOKENS if isinstance(part, Image) else _tokens(part, part.duration)
 
 
 def _views(max_slices: int) -> int:

@@ -40,27 +40,35 @@ class Image:
     """A picture from a path, a file's bytes, an open file, a PIL image or an array.
 
     `pixels` is uint8 sRGB `[height, width, 3]`, upright and opaque. `max_slices` overrides, for
-    this picture, how many slices it may be cut into.
+    this picture, how many slices it may be cut into. A picture of over `max_pixels` is refused
+    before it is decoded.
     """
 
     pixels: Pixels
     max_slices: int | None
 
     def __init__(
-        self, x: Encoded | PIL.Image.Image | NDArray[Any], max_slices: int | None = None
+        self,
+        x: Encoded | PIL.Image.Image | NDArray[Any],
+        max_slices: int | None = None,
+        *,
+        max_pixels: int | None = None,
     ) -> None:
+        limits.check_bound("max_pixels", max_pixels)
+        most = min(max_pixels or limits.MAX_PICTURE_PIXELS, limits.MAX_PICTURE_PIXELS)
         self.max_slices = None if max_slices is None else check_max_slices(max_slices)
         pillow = sys.modules.get("PIL.Image")
         if isinstance(x, np.ndarray):
             with reporting("picture array"):
                 self.pixels = to_rgb(x)
+                limits.check_pixels(self.pixels.shape[1], self.pixels.shape[0], most)
         elif pillow and isinstance(x, pillow.Image):
             with reporting(printable(str(getattr(x, "filename", "") or "PIL image"))):
-                self.pixels = _from_pillow(x)
+                self.pixels = _from_pillow(x, most)
         else:
             source = Source(x, limits.MAX_PICTURE_BYTES)  # type: ignore[arg-type]
             with reporting(source.name), source.open() as file:
-                self.pixels = _from_pillow(_open(file))
+                self.pixels = _from_pillow(_open(file), most)
 
     def __repr__(self) -> str:
         return f"<Image {self.pixels.shape[1]} x {self.pixels.shape[0]}>"
@@ -82,11 +90,6 @@ def is_picture(file: BinaryIO) -> bool:
     except _UnknownFormat:
         return False
     return True
-
-
-def picture_size(file: BinaryIO) -> tuple[int, int]:
-    """Its width and height, from its header alone."""
-    return _open(file).size
 
 
 def _open(file: BinaryIO) -> PIL.Image.Image:
@@ -123,8 +126,8 @@ def _installed_formats() -> list[str]:
     return [name for name in FORMATS if name in PIL.Image.OPEN]
 
 
-def _from_pillow(image: PIL.Image.Image) -> Pixels:
-    limits.check_pixels(*image.size, limits.MAX_PICTURE_PIXELS)
+def _from_pillow(image: PIL.Image.Image, max_pixels: int = limits.MAX_PICTURE_PIXELS) -> Pixels:
+    limits.check_pixels(*image.size, max_pixels)
     deep = _deep_colour(image)
     image = _loaded(image)
     values = _values(image) if deep is None else deep

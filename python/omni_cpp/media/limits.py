@@ -1,5 +1,7 @@
 """How much input is too much. docs/media.md lists these."""
 
+from numbers import Real
+
 from omni_cpp.errors import MediaError
 
 MAX_PICTURE_PIXELS = 1 << 28
@@ -14,6 +16,17 @@ MAX_CHANNELS = 64
 MAX_FPS = 60
 MAX_STACK_FRAMES = 32
 MAX_FRAMES = 16_384  # of one message: more than the largest context holds
+
+
+def check_bound(name: str, value: object) -> None:
+    """Of a caller's own limit, which may be None."""
+    if not (value is None or (isinstance(value, Real) and float(value) > 0)):
+        raise MediaError(f"{name} must be a number above 0, not {value!r}")
+
+
+def check_length(seconds: float, max_seconds: float | None) -> None:
+    if max_seconds is not None and seconds > max_seconds:
+        raise MediaError(f"it lasts more than {max_seconds:,} s; cut it into parts")
 
 
 def check_pixels(width: int, height: int, limit: int) -> None:

@@ -31,6 +31,9 @@ class Video:
     neither, it is one a second, and at most 64 in chat. With `stack_frames` above 1, each is
     followed by one picture made of `stack_frames - 1` more frames from the time up to the next.
     `start`, `end` and `track` are as for `Audio`. The pictures or the sound may be missing.
+
+    It is refused at once if it lasts over `max_seconds`, or if the frames that a chat takes of it
+    have over `max_pixels` together.
     """
 
     def __init__(
@@ -43,9 +46,15 @@ class Video:
         end: float | None = None,
         max_frames: int | None = None,
         track: int | str | None = None,
+        max_seconds: float | None = None,
+        max_pixels: int | None = None,
     ) -> None:
+        limits.check_bound("max_seconds", max_seconds)
+        limits.check_bound("max_pixels", max_pixels)
         schedule, selection = Schedule(fps, stack_frames, max_frames), Selection(start, end, track)
         self._probe(Source(x), selection, schedule)
+        if max_seconds or max_pixels:
+            self._check_size(max_seconds, max_pixels)
 
     @classmethod
     def _from_source(cls, source: Source, selection: Selection, schedule: Schedule) -> Video:
@@ -60,6 +69,14 @@ class Video:
             self.has_sound = recording.sound is not None
             if not (self.has_picture or self.has_sound):
                 raise MediaError("it has neither a picture track nor a sound track")
+
+    def _check_size(self, max_seconds: float | None, max_pixels: int | None) -> None:
+        duration = self.duration
+        with reporting(self._source.name), self._open() as recording:
+            limits.check_length(duration, max_seconds)
+            if max_pixels and (track := recording.picture):
+                frames = sum(1 + len(shot.stacked) for shot in self._schedule.chat_shots(duration))
+                limits.check_pixels(track.width, track.height, max_pixels // max(1, frames))
 
     @cached_property
     def duration(self) -> float:
@@ -136,14 +153,6 @@ class Video:
             if recording.sound:
                 sound = SoundTrack(decode_sound(recording, in_step=pictures is not None))
             yield pictures, sound
-
-
-def sampled_size(video: Video) -> tuple[int, int, int]:
-    """How many frames a chat decodes of it, and their width and height."""
-    frames = sum(1 + len(shot.stacked) for shot in video._schedule.chat_shots(video.duration))
-    with video._open() as recording:
-        track = recording.picture
-        return (frames, track.width, track.height) if track else (0, 0, 0)
 
 
 def _has_ended(pictures: PictureTrack | None, sound: SoundTrack | None, second: int) -> bool:

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from omni_cpp.errors import Error
+from omni_cpp import Error
 from omni_cpp.serve.encoders.routes import routes as encoder_routes
 from omni_cpp.serve.faults import Refusal, to_refusal
 from omni_cpp.serve.http.guard import Guard

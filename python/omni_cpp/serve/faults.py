@@ -6,7 +6,7 @@ import logging
 import traceback
 from typing import Any
 
-from omni_cpp.errors import (
+from omni_cpp import (
     ContextFull,
     DeviceError,
     EncoderUnavailable,

@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import base64
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from omni_cpp.errors import ContextFull, MediaError
-from omni_cpp.media import Audio, Image, Video
-from omni_cpp.media.budget import SOUND_TOKENS_PER_SECOND, VIEW_TOKENS
-from omni_cpp.media.image import picture_size
-from omni_cpp.media.limits import check_pixels
-from omni_cpp.media.pcm import NO_SAMPLES, RATE, Samples, full_scale_of
-from omni_cpp.media.recording import Recording
-from omni_cpp.media.shrink import USUAL_MAX_SLICES
-from omni_cpp.media.sound_track import decode_sound
-from omni_cpp.media.source import Source, reporting
-from omni_cpp.media.video import sampled_size
-from omni_cpp.parts import Part
+from omni_cpp import Audio, ContextFull, Image, MediaError, Video
+from omni_cpp.media import least_tokens
 from omni_cpp.serve.faults import Refusal
-from omni_cpp.serve.request import Media, Messages
+from omni_cpp.serve.request import RATE, Media, Messages, Samples
+
+Part = str | Image | Audio | Video
 
 # docs/serving.md lists these.
 MAX_PICTURE_PIXELS = 1 << 26
@@ -43,13 +34,14 @@ def decode(messages: Messages, context: int) -> list[dict[str, Any]]:
         if isinstance(given, str):
             part, least = given, len(given) / MAX_CHARACTERS_PER_TOKEN
         elif given.kind == "image":
-            part, least = picture(given), VIEW_TOKENS
+            part = picture(given)
+            least = least_tokens(part)
             pixels += part.pixels.size // 3
         elif given.kind == "video":
             part, least = _ClientVideo(given), 0  # which the session decodes, if it fits
         else:
-            part = Audio(samples(given))
-            least = int(part.duration * SOUND_TOKENS_PER_SECOND)
+            part = sound(given)
+            least = least_tokens(part)
         if (tokens := tokens + max(1, least)) > context:
             raise ContextFull(
                 f"the prompt has more than the {context} tokens that the context holds"
@@ -63,52 +55,47 @@ def decode(messages: Messages, context: int) -> list[dict[str, Any]]:
 
 def picture(media: Media, max_pixels: int = MAX_PICTURE_PIXELS) -> Image:
     with _blaming(media):
-        with reporting("the picture"):
-            content = _content(media)
-            check_pixels(*picture_size(io.BytesIO(content)), max_pixels)
-        return Image(content, media.max_slices)
+        return Image(_content(media), media.max_slices, max_pixels=max_pixels)
 
 
-def samples(media: Media, max_seconds: int = MAX_SECONDS, rate: int = RATE) -> Samples:
-    """`rate` is that of raw samples, which come back at it."""
-    blocks, count = [NO_SAMPLES], 0
-    with _blaming(media), reporting("the sound"):
+def sound(media: Media, max_seconds: int = MAX_SECONDS) -> Audio:
+    if media.kind == "samples":
+        return Audio(raw_samples(media, max_seconds, RATE))
+    with _blaming(media):
+        return Audio(_content(media), max_seconds=max_seconds)
+
+
+def raw_samples(media: Media, max_seconds: int, rate: int) -> Samples:
+    """From -1 to 1, and still at `rate`."""
+    with _blaming(media):
         content = _content(media)
-        for block in _raw(content) if media.kind == "samples" else _recorded(content):
-            blocks.append(block)
-            count += len(block)
-            if count > max_seconds * rate:
-                raise MediaError(f"it lasts more than {max_seconds:,} s; cut it into parts")
-    return np.concatenate(blocks)
-
-
-def _raw(content: bytes) -> Iterator[Samples]:
-    if content.startswith(b"RIFF") or len(content) % 4:
-        raise MediaError("it must be float32 samples of 4 bytes each, without a header")
-    values = np.frombuffer(content, "<f4")
-    if not np.isfinite(values).all():
-        raise MediaError("it has NaN or infinite samples; send little-endian float32")
-    yield (values / np.float32(full_scale_of(values))).clip(-1, 1)
-
-
-def _recorded(content: bytes) -> Iterator[Samples]:
-    with Recording(Source(content)) as recording:
-        yield from decode_sound(recording)
+        if content.startswith(b"RIFF") or len(content) % 4:
+            raise MediaError("it must be float32 samples of 4 bytes each, without a header")
+        values = np.frombuffer(content, "<f4")
+        if len(values) > max_seconds * rate:
+            raise MediaError(f"it lasts more than {max_seconds:,} s; cut it into parts")
+        if not np.isfinite(values).all():
+            raise MediaError("it has NaN or infinite samples; send little-endian float32")
+        # Given no rate, `Audio` only scales down what was cast from 16-bit integers.
+        return Audio(values).samples.clip(-1, 1)
 
 
 class _ClientVideo(Video):
+    """Its frames are decoded later, and a fault then must still name the client's field."""
+
     def __init__(self, media: Media) -> None:
         self._media = media
         with _blaming(media):
-            super().__init__(_content(media), stack_frames=media.stack_frames)
-            if self.duration > MAX_SECONDS:
-                raise MediaError(f"the video lasts longer than {MAX_SECONDS} s; cut it into parts")
-            frames, width, height = sampled_size(self)
-            check_pixels(width, height, MAX_TOTAL_PIXELS // max(1, frames))
+            super().__init__(
+                _content(media),
+                stack_frames=media.stack_frames,
+                max_seconds=MAX_SECONDS,
+                max_pixels=MAX_TOTAL_PIXELS,
+            )
 
-    def parts(self, max_slices: int = USUAL_MAX_SLICES) -> list[Image | Audio]:
+    def parts(self, *arguments: Any, **options: Any) -> list[Image | Audio]:
         with _blaming(self._media):
-            return super().parts(max_slices)
+            return super().parts(*arguments, **options)
 
 
 def _content(media: Media) -> bytes:

@@ -9,10 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
-from omni_cpp.engine import Engine, ReplyStream, Segment
-from omni_cpp.engine.tasks import in_thread
-from omni_cpp.events import Text, Usage
-from omni_cpp.media import Audio
+from omni_cpp import Audio, Text, Usage
+from omni_cpp.engine import Engine, ReplyStream, Segment, in_thread
 from omni_cpp.serve import intake
 from omni_cpp.serve.metrics import Metrics
 from omni_cpp.serve.request import Media, Request
@@ -57,7 +55,7 @@ class Replies:
         self, recording: Media, options: dict[str, Any]
     ) -> AsyncGenerator[Text | Segment, None]:
         def decode() -> Audio:
-            return Audio(intake.samples(recording, MAX_RECORDING_SECONDS))
+            return intake.sound(recording, MAX_RECORDING_SECONDS)
 
         account, usage = _Account(self._metrics), Usage()
         async with aclosing(self._engine.transcribe(decode, **options)) as events:

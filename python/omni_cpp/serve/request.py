@@ -6,6 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
+Samples = NDArray[np.float32]
+
+RATE = 16_000  # of raw samples, unless a call names another
 MAX_MESSAGES = 1024
 NO_LIMIT = 2**30  # tokens, which no context holds
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from omni_cpp import Model
 from omni_cpp.engine import Engine, RemoteEncoder
-from omni_cpp.model import Model
 from omni_cpp.serve.encoders.client import HttpEncoder
 from omni_cpp.serve.metrics import Metrics
 from omni_cpp.serve.replies import Replies

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
-from omni_cpp.engine.limits import Limits, check_number
-from omni_cpp.errors import Error
+from omni_cpp import Error
+from omni_cpp.engine import Limits
 
 
 def _flag(name: str) -> str:
@@ -54,10 +54,12 @@ class Settings(Limits):
 
     def __post_init__(self) -> None:
         self.check(_flag)
-        for name in ("port", "max_message_mb", "idle_seconds", "max_call_seconds", "drain_seconds"):
-            if (value := getattr(self, name)) is not None:
-                check_number(_flag(name), value, name == "port", name in ("port", "drain_seconds"))
-        if self.port > 65535:
+        for name in ("max_message_mb", "idle_seconds", "max_call_seconds", "drain_seconds"):
+            value, may_be_zero = getattr(self, name), name == "drain_seconds"
+            if not (value is None or 0 < value < 2**31 or (may_be_zero and value == 0)):
+                least = "from 0" if may_be_zero else "above 0"
+                raise Error(f"{_flag(name)} cannot be {value!r}; use a number {least}")
+        if not 0 <= self.port <= 65535:
             raise Error(f"--port cannot be {self.port}; use 0 to 65535")
         if self.api_key is not None and not all(" " < c <= "~" for c in self.api_key or " "):
             raise Error("the API key must be printable ASCII without spaces; choose another")

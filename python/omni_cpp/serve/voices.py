@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from omni_cpp import Audio, Error, Voice
 from omni_cpp.engine import VoiceRecording
-from omni_cpp.errors import Error
-from omni_cpp.media import Audio
 from omni_cpp.serve import intake
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.request import Media, VoiceChoice
-from omni_cpp.voice import Voice
 
 DEFAULT = "default"
 # OpenAI's clients must name one of these. Each is the default, unless a file has its name.
@@ -50,4 +48,4 @@ class Voices:
 
 
 def _decode(recording: Media | None) -> Audio | None:
-    return Audio(intake.samples(recording, MAX_RECORDING_SECONDS)) if recording else None
+    return intake.sound(recording, MAX_RECORDING_SECONDS) if recording else None

@@ -15,9 +15,8 @@ from typing import Any
 import yaml
 from fastapi import FastAPI
 
-from omni_cpp.engine import Embeddings, EncoderJob, TowerDescription, TowerIdentity
-from omni_cpp.engine.tasks import in_thread
-from omni_cpp.errors import Error
+from omni_cpp import Error
+from omni_cpp.engine import Embeddings, EncoderJob, TowerDescription, TowerIdentity, in_thread
 from omni_cpp.serve.app import make_app
 from omni_cpp.serve.deploy import process
 from omni_cpp.serve.encoders.client import HttpEncoder

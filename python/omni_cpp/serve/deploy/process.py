@@ -15,7 +15,7 @@ from typing import Any
 
 import uvicorn
 
-from omni_cpp.errors import Error
+from omni_cpp import Error
 from omni_cpp.serve.app import make_app
 from omni_cpp.serve.service import Host, Service, encoder_host
 from omni_cpp.serve.settings import Settings

@@ -8,8 +8,8 @@ import httpx
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from omni_cpp import Error
 from omni_cpp.engine import Embeddings, EncoderJob, TowerDescription, TowerIdentity
-from omni_cpp.errors import Error
 
 ROUTE = "/v1/encoder"
 

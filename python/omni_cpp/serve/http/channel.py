@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from omni_cpp.engine.tasks import within
+from omni_cpp.engine import within
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.protocols.schema import parse_object
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from omni_cpp.engine.tasks import within
+from omni_cpp.engine import within
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.http.responses import refuse
 from omni_cpp.serve.metrics import Metrics

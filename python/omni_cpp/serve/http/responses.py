@@ -10,7 +10,7 @@ from contextlib import aclosing
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from omni_cpp.engine.tasks import first_of, within
+from omni_cpp.engine import first_of, within
 from omni_cpp.serve.faults import Refusal, shutting_down, to_refusal
 
 JSON = "application/json"

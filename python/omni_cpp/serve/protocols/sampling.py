@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, create_model
 
-from omni_cpp.options import Sampling, sampling_options
+from omni_cpp import Sampling, sampling_options
 
 # It multiplies a request's memory and time beyond what it was admitted for.
 NOT_FOR_CLIENTS = {"flow_steps"}

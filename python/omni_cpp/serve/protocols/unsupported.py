@@ -6,11 +6,14 @@ other value is refused by name.
 
 from __future__ import annotations
 
+from dataclasses import fields
 from typing import Any
+
+from omni_cpp import Sampling
 
 Neutral = dict[str, tuple[Any, ...]]
 
-SAMPLING: Neutral = {
+_KNOWN_SAMPLING: Neutral = {
     # OpenAI's
     "n": (1,),
     "frequency_penalty": (0,),
@@ -48,6 +51,9 @@ SAMPLING: Neutral = {
     "no_repeat_ngram_size": (0,),
     "num_beams": (1,),
 }
+# An option that `Sampling` gains becomes a field of each protocol, and so leaves this list.
+_OBEYED = {option.name for option in fields(Sampling)}
+SAMPLING: Neutral = {name: kept for name, kept in _KNOWN_SAMPLING.items() if name not in _OBEYED}
 
 TOOLS_AND_SCHEMAS: Neutral = {
     "tools": ([],),

@@ -14,9 +14,8 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from starlette.datastructures import UploadFile
 
-from omni_cpp.engine import ReplyStream, Segment
-from omni_cpp.engine.tasks import in_thread
-from omni_cpp.events import Reasoning, Reply, Speech, Text, Usage
+from omni_cpp import Reasoning, Reply, Speech, Text, Usage
+from omni_cpp.engine import ReplyStream, Segment, in_thread
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.http.responses import EVENTS, FINISH_HEADER, JSON, Produced, to_event, to_json
 from omni_cpp.serve.protocols.openai import sound_formats

@@ -11,11 +11,11 @@ from typing import Literal
 import av
 import numpy as np
 
-from omni_cpp.events import SAMPLE_RATE
-from omni_cpp.media.pcm import NO_SAMPLES, Samples
+from omni_cpp.serve.request import Samples
 
 Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "pcm16"]
 
+SAMPLE_RATE = 24_000  # of OpenAI's speech, and of a `Speech` event
 MEDIA_TYPES = {
     "mp3": "audio/mpeg",
     "opus": "audio/ogg",
@@ -71,7 +71,7 @@ def at_speed(samples: Samples, speed: float) -> Samples:
     graph.link_nodes(source, *tempos, graph.add("abuffersink")).configure()
     graph.push(_frame(samples))
     graph.push(None)
-    pieces = [NO_SAMPLES]
+    pieces = [samples[:0]]
     while True:
         try:
             frame = graph.pull()

@@ -8,11 +8,19 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from omni_cpp.duplex import AsyncDuplexDriver, Mailbox
-from omni_cpp.engine import AsyncSession, Ticket
-from omni_cpp.engine.tasks import in_thread
-from omni_cpp.events import Event, Forgot, Listen, Speech, Text, TurnEnd, Usage
-from omni_cpp.media import Image
+from omni_cpp import (
+    AsyncDuplexDriver,
+    Event,
+    Forgot,
+    Image,
+    Listen,
+    Mailbox,
+    Speech,
+    Text,
+    TurnEnd,
+    Usage,
+)
+from omni_cpp.engine import AsyncSession, Ticket, in_thread
 from omni_cpp.serve import intake
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.metrics import Metrics
@@ -92,7 +100,8 @@ class RealtimeCall:
         self._frames = append.frames(self._payload) or self._frames
         if given.audio is not None:
             sound = Media("samples", given.audio, "input.audio")
-            samples = intake.samples(sound, MAX_MESSAGE_SECONDS, self._payload.config.sample_rate)
+            rate = self._payload.config.sample_rate
+            samples = intake.raw_samples(sound, MAX_MESSAGE_SECONDS, rate)
             mailbox.post(samples, arrival=arrival)
         mailbox.post(given.text)
         if len(mailbox.text) > MAX_UNIT_CHARACTERS:

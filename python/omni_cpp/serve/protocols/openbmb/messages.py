@@ -10,9 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from omni_cpp.events import Stats, Usage
-from omni_cpp.media.pcm import RATE, Samples
-from omni_cpp.options import Sampling
+from omni_cpp import Sampling, Stats, Usage
 from omni_cpp.serve.faults import Refusal
 from omni_cpp.serve.protocols.sampling import sampling_fields, sampling_of
 from omni_cpp.serve.protocols.schema import (
@@ -24,7 +22,7 @@ from omni_cpp.serve.protocols.schema import (
     unsupported,
 )
 from omni_cpp.serve.protocols.unsupported import SAMPLING, TOOLS_AND_SCHEMAS, Neutral
-from omni_cpp.serve.request import MAX_MESSAGES, Media, Request, VoiceChoice, to_seed
+from omni_cpp.serve.request import MAX_MESSAGES, RATE, Media, Request, Samples, VoiceChoice, to_seed
 
 MAX_FRAMES = 8  # in one message of a call
 MAX_SYSTEM_CHARACTERS = 100_000

@@ -13,10 +13,8 @@ from typing import Any, NoReturn
 
 from fastapi import APIRouter, Request, WebSocket
 
-from omni_cpp.engine import QueuePosition, Ticket
-from omni_cpp.engine.tasks import first_of
-from omni_cpp.errors import QueueFull
-from omni_cpp.events import Speech, Text, Usage
+from omni_cpp import QueueFull, Speech, Text, Usage
+from omni_cpp.engine import QueuePosition, Ticket, first_of
 from omni_cpp.serve.faults import Refusal, shutting_down, to_refusal
 from omni_cpp.serve.http.channel import Channel, Ending, Gone
 from omni_cpp.serve.protocols.openbmb.call import RealtimeCall, session_for
