@@ -244,3 +244,19 @@ def test_transcript(tiny):
         asked, answered = chat.transcript
     assert (asked.text, answered.text) == ("Hi", "Hello")
     assert 0 < asked.end < answered.start < answered.end
+
+
+def test_a_turns_last_chunk_shares_the_pass_of_the_replys_header(tiny, tmp_path):
+    def answer(last, is_resumed=False):
+        session = tiny.session("streaming", seed=1)
+        session.prefill(second(0), chunk=True)
+        before = omni.Engine(tiny).status.passes["prefill"]
+        session.prefill(second(1), chunk=True, last=last)
+        if is_resumed:
+            session.save(tmp_path / "turn")
+            session = tiny.resume(tmp_path / "turn")
+        list(session.generate(max_tokens=10))
+        return session.logits.tobytes(), omni.Engine(tiny).status.passes["prefill"] - before
+
+    logits, passes = answer(last=False)
+    assert answer(last=True) == answer(last=True, is_resumed=True) == (logits, passes - 1)

@@ -72,7 +72,9 @@ class Streaming final : public Conversation {
     co_await run_window();
     for (const Piece& piece : pieces) co_await add(piece);
     input_end_ = sequence_.length();
-    co_await sequence_.flush({});
+    // The reply follows a turn's last chunk at once, so its header shares that chunk's pass.
+    Task feed = message.last ? sequence_.encode() : sequence_.flush({});
+    co_await feed;
     co_await run_window();
   }
 
