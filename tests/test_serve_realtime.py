@@ -36,6 +36,8 @@ def said_alone(model, count, *frames, **options):
 
 @pytest.mark.parametrize("mode", ["audio", "video"])
 def test_the_makers_client(server, mode):
+    last_second = server.metric("omni_unit_seconds_count") + 6
+
     async def call():
         client = sdk.RealtimeClient(api_key=KEY, base_url=server.url, connect_timeout=PATIENCE)
         session = await getattr(client, mode).connect(
@@ -53,10 +55,13 @@ def test_the_makers_client(server, mode):
         events = []
         async for event in session:
             events.append(event)
-            if isinstance(event, sdk.AudioDelta) and len(of_type(events, sdk.AudioDelta)) == 2:
+            if isinstance(event, sdk.AudioDelta) and len(of_type(events, sdk.AudioDelta)) == 1:
                 session.interrupt()
                 await session.send_audio(speech(5))
             if isinstance(event, sdk.TurnCompleted) and of_type(events, sdk.Interrupted):
+                # This client sends no seed, so the turn may have ended with seconds still waiting.
+                while server.metric("omni_unit_seconds_count") < last_second:
+                    await asyncio.sleep(0.01)
                 await session.close()
         return events, session.usage
 
