@@ -61,7 +61,8 @@ class Installation:
 
     def ask(self, step: str) -> dict[str, float]:
         time.sleep(SETTLE_SECONDS)
-        print(step, file=self._process.stdin, flush=True)
+        if self._process.poll() is None:  # if it has ended, its missing answer says so
+            print(step, file=self._process.stdin, flush=True)
         return self._answer()
 
     def _answer(self) -> dict[str, Any]:

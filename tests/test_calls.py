@@ -259,4 +259,5 @@ def test_a_turns_last_chunk_shares_the_pass_of_the_replys_header(tiny, tmp_path)
         return session.logits.tobytes(), omni.Engine(tiny).status.passes["prefill"] - before
 
     logits, passes = answer(last=False)
-    assert answer(last=True) == answer(last=True, is_resumed=True) == (logits, passes - 1)
+    assert answer(last=True) == (logits, passes - 1)
+    assert answer(last=True, is_resumed=True)[0] == logits

@@ -168,7 +168,9 @@ void multiply_bytes(const Machine& machine, const Target& target, const ByteRows
   const PackedPart& part = target.part;
   const Kernels& kernels = machine.kernels;
   const int width = kernels.block_width;
-  const int at_once = kernels.short_sums && op.y.rows <= kFewRows ? kPanelsAtOnce : 1;
+  // A panel of bytes is read twice as fast as one of nibbles, so half as many keep memory busy.
+  const int streams = is_k_quant(part.dtype) ? kPanelsAtOnce : kPanelsAtOnce / 2;
+  const int at_once = kernels.short_sums && op.y.rows <= kFewRows ? streams : 1;
   // A task's panels are this far apart, so that the next task continues each stream of memory.
   const int apart = divide_up(part.panels, at_once);
   const auto work = [&](int panel, int first, int last, int) {

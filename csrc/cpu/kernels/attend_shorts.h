@@ -196,10 +196,11 @@ class ShortAttention {
   }
 
   template <int kVectors>
-  void mix(Tile& tile, int count, const Floats* decay, const Floats* gain) {
+  void mix(Tile& tile, int count, Floats (&decay)[kVectors], Floats (&gain)[kVectors]) {
     for_each_tile(size_, [&]<int kRows>(int i) {
       Ints sums[kRows][kVectors] = {};
       multiply_shorts(sums, values_ + i, 1, size_, weights_, (count + 1) / 2);
+      keep_in_memory(decay), keep_in_memory(gain);  // since the sums need every register
       OMNI_UNROLL
       for (int r = 0; r < kRows; ++r) {
         OMNI_UNROLL

@@ -87,6 +87,7 @@ OMNI_INLINE void with_activation(const Activation& activation, const Loop& loop)
         return x + sine_squared(alpha * x) / (alpha + 1e-9f);
       });
   }
+  __builtin_unreachable();
 }
 
 }  // namespace

@@ -13,6 +13,11 @@ constexpr int kGroupVectors = kGroupValues / kLanes;
 template <int kVectors>
 OMNI_INLINE void read_values(Floats (&values)[kVectors], const float* x, int start, int count,
                              const auto& activate) {
+  if (start + kVectors * kLanes <= count) {
+    for (int v = 0, i = start; v < kVectors; ++v, i += kLanes)
+      values[v] = activate(load(x + i), i, kLanes);
+    return;
+  }
   for (int v = 0, i = start; v < kVectors; ++v, i += kLanes)
     values[v] = i < count ? activate(load_some(x + i, count - i), i, count - i) : Floats{};
 }
@@ -25,15 +30,23 @@ OMNI_INLINE float peak_of(const Floats (&values)[kVectors]) {
   return max_lane(peaks);
 }
 
+template <int kVectors>
+OMNI_INLINE void store_codes(void* to, const Ints (&codes)[kVectors]) {
+#ifdef OMNI_SHORT_SUMS
+  store(to, pack_bytes(codes));
+#else
+  OMNI_UNROLL
+  for (int v = 0; v < kVectors; ++v) store_bytes(static_cast<int8_t*>(to) + v * kLanes, codes[v]);
+#endif
+}
+
 // Fills a group's quads, so that `peak` becomes 127, and returns the scale.
 OMNI_INLINE float round_values(const Floats* values, float peak, int32_t* quads,
                                Ints (&codes)[kGroupVectors]) {
   const float inverse = peak > 1e-30f ? 127 / peak : 0;
   OMNI_UNROLL
-  for (int v = 0; v < kGroupVectors; ++v) {
-    codes[v] = round_to_ints(values[v] * inverse);
-    store_bytes(quads + v * kLanes / 4, codes[v]);
-  }
+  for (int v = 0; v < kGroupVectors; ++v) codes[v] = round_to_ints(values[v] * inverse);
+  store_codes(quads, codes);
   return peak / 127;
 }
 

@@ -34,7 +34,9 @@ OMNI_INLINE void share_group(const std::byte* group, int rows, const auto& tile)
 // Several streams at once each need less of a start.
 template <DType kType, int kLead>
 OMNI_INLINE void fetch_after(const std::byte* group) {
-  PanelReader<kType>::fetch(group, kLead > kFewRows ? PanelReader<kType>::kFetchAhead : 1024);
+  PanelReader<kType>::fetch(group, kLead > kFewRows    ? PanelReader<kType>::kFetchAhead
+                                   : is_k_quant(kType) ? 1024
+                                                       : 512);
 }
 
 // The types that have a floating-point scale for each group. The sums of kRun quads fit 16 bits.

@@ -14,12 +14,15 @@ namespace {
 // gives the values from i on, and may read what the pairs overwrite.
 OMNI_INLINE float round_to_shorts(const auto& read, int count, void* pairs) {
   Floats squares = {};
-  for (int i = 0; i < count; i += kLanes) squares = fma(read(i), read(i), squares);
-  const float scale = __builtin_sqrtf(sum_lanes(squares)) / INT16_MAX;
-  const Floats inverse = splat(scale > 1e-30f ? 1 / scale : 0);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = read(i);
+    squares = fma(values, values, squares);
+  }
+  const float length = __builtin_sqrtf(sum_lanes(squares));
+  const Floats inverse = splat(length > 1e-18f ? INT16_MAX / length : 0);
   for (int i = 0; i < count; i += kLanes)
     store_shorts(static_cast<int16_t*>(pairs) + i, round_to_ints(read(i) * inverse));
-  return scale;
+  return length * (1.0f / INT16_MAX);
 }
 
 // As multiply_tile, for words that are pairs of 16-bit integers. A panel's step is two vectors.
@@ -28,7 +31,7 @@ OMNI_INLINE void multiply_shorts(Ints (&sums)[kRows][kVectors], const void* inpu
                                  int64_t row_step, int64_t depth_step, const void* panel,
                                  int depth) {
   const auto *x = static_cast<const int32_t*>(inputs), *words = static_cast<const int32_t*>(panel);
-  _Pragma("GCC unroll 2") for (int k = 0; k < depth; ++k, x += depth_step, words += 2 * kLanes) {
+  _Pragma("GCC unroll 1") for (int k = 0; k < depth; ++k, x += depth_step, words += 2 * kLanes) {
     Ints lanes[kVectors];
     OMNI_UNROLL
     for (int v = 0; v < kVectors; ++v) lanes[v] = load<Ints>(words + v * kLanes);

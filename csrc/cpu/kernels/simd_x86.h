@@ -184,6 +184,13 @@ OMNI_INLINE void add_short_dots(Ints (&sums)[1], const Ints (&lanes)[1], Ints pa
   keep_in_register(sums[0] += dot_shorts(lanes[0], pair));
 }
 
+// Packing works within each half of a vector, so the quads come out interleaved.
+OMNI_INLINE Ints pack_bytes(const Ints (&x)[4]) {
+  const Native bytes = _mm256_packs_epi16(_mm256_packs_epi32((Native)x[0], (Native)x[1]),
+                                          _mm256_packs_epi32((Native)x[2], (Native)x[3]));
+  return (Ints)_mm256_permutevar8x32_epi32(bytes, (Native)Ints{0, 4, 1, 5, 2, 6, 3, 7});
+}
+
 OMNI_INLINE void store_shorts(void* to, Ints x) {
   store(to,
         _mm_packs_epi32(_mm256_castsi256_si128((Native)x), _mm256_extracti128_si256((Native)x, 1)));

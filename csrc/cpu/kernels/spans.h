@@ -61,30 +61,28 @@ OMNI_INLINE void spread(Floats (&span)[kSpanVectors]) {
 // A 16-bit sum of products is at most the product of its factors' lengths, so neither factor's may
 // pass 181, the root of 2^15. And two neighbouring activations must add up to no more than 2^15
 // over the weights' largest code. Rounding adds up to a half to each value.
-OMNI_INLINE Floats run_reach(const Floats* run, float peak, bool is_weight) {
+OMNI_INLINE Floats run_reach(const Floats* run, bool is_weight) {
   constexpr float kLongest = 179, kLargestPair = INT16_MAX / (kSpanOffset + kSpanMost) - 0.1f;
   const float most = is_weight ? kSpanMost : 127;
-  const float unit = peak > 1e-30f ? 1 / peak : 0;  // keeps the squares in range
   Floats squares = {}, reach = {};
   OMNI_UNROLL
   for (int v = 0; v < kRunVectors; ++v) {
-    const Floats values = run[v] * unit;
+    const Floats values = run[v];
     squares = fma(values, values, squares);
     reach = max(reach, abs(values));
     if (!is_weight) reach = max(reach, abs(values + swap_lanes<1>(values)) * (most / kLargestPair));
   }
   reach = max(reach, swap_lanes<1>(reach));
   reach = max(reach, swap_lanes<4>(reach));
-  return peak * max(reach, square_root(sum_sharers(squares)) * (most / kLongest));
+  return max(reach, square_root(sum_sharers(squares)) * (most / kLongest));
 }
 
 // Returns the greatest.
 OMNI_INLINE float find_reaches(const Floats (&span)[kSpanVectors], bool is_weight,
                                Floats (&reaches)[kSpanRuns]) {
-  const float peak = peak_of(span);
   OMNI_UNROLL
   for (int run = 0; run < kSpanRuns; ++run)
-    reaches[run] = run_reach(span + run * kRunVectors, peak, is_weight);
+    reaches[run] = run_reach(span + run * kRunVectors, is_weight);
   return peak_of(reaches);
 }
 
@@ -127,19 +125,17 @@ OMNI_INLINE float weight_reach(const Floats (&span)[kSpanVectors]) { return peak
 
 void stage_spans(const Activation& before, const float* x, int count, float* words) {
   for (int start = 0; start < count; start += kSpanValues, words += kSpanInputWords) {
-    Floats span[kSpanVectors] = {}, inverses[kSpanRuns];
+    Floats span[kSpanVectors], inverses[kSpanRuns];
     with_activation(before, [&](auto activate) { read_values(span, x, start, count, activate); });
     spread(span);
     words[kSpanQuads] = scale_inputs(span, inverses, words);
     OMNI_UNROLL
     for (int run = 0; run < kSpanRuns; ++run) {
-      Ints sums = {};
+      Ints codes[kRunVectors], sums = {};
       OMNI_UNROLL
-      for (int v = run * kRunVectors; v < (run + 1) * kRunVectors; ++v) {
-        const Ints codes = round_to_ints(span[v] * inverses[run]);
-        store_bytes(words + v * kLanes / 4, codes);
-        sums += codes;
-      }
+      for (int v = 0; v < kRunVectors; ++v)
+        sums += codes[v] = round_to_ints(span[run * kRunVectors + v] * inverses[run]);
+      store_codes(words + run * kSpanRun, codes);
       store(words + kStartsWord + run, run_start(sums, kSpanOffset));
     }
   }

@@ -83,7 +83,8 @@ std::pair<double, std::map<Token, double>> text_candidates(const Runtime& runtim
 void bind_samplers(py::module_& module) {
   module.def("bad_tokens",
              [](const Runtime& runtime) { return runtime.model().special_tokens().bad; });
-  module.def("waiting_steps", [](const Runtime& runtime) { return runtime.executor().waiting_steps(); });
+  module.def("waiting_steps",
+             [](const Runtime& runtime) { return runtime.executor().waiting_steps(); });
   module.def("text_candidates", &text_candidates);
   module.def("waiting_steps",
              [](const Runtime& runtime) { return runtime.executor().waiting_steps(); });
