@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import sys
 
 import gguf
 import kit
@@ -33,6 +34,15 @@ def signals_work():
     """A background job ignores SIGINT, and `nohup` SIGHUP; their children inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    from sound_card import Card
+
+    monkeypatch.setitem(sys.modules, "sounddevice", card := Card())
+    monkeypatch.setattr("omni_cpp.live.call.STALL_SECONDS", 1000)
+    return card
 
 
 @pytest.fixture

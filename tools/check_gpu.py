@@ -29,14 +29,18 @@ TOOLKITS = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/loca
 REPORTED_LINES = 120
 # Each is a process, since the emulator takes one core.
 TEST_GROUPS = (
-    ["tests/test_conversation_goldens.py::test_duplex"],
+    ["tests/session/test_conversation_goldens.py::test_duplex"],
     [
-        "tests/test_conversation_goldens.py",
+        "tests/session/test_conversation_goldens.py",
         "--deselect",
-        "tests/test_conversation_goldens.py::test_duplex",
+        "tests/session/test_conversation_goldens.py::test_duplex",
     ],
-    ["tests/test_speech_goldens.py"],
-    ["tests/test_perception_goldens.py", "tests/test_gpu.py", "tests/test_gpu_choice.py"],
+    ["tests/networks/test_speech_goldens.py"],
+    [
+        "tests/networks/test_perception_goldens.py",
+        "tests/cuda/test_gpu.py",
+        "tests/cuda/test_gpu_choice.py",
+    ],
 )
 
 

@@ -1,0 +1,23 @@
+"""What a Realtime call said, and what a session says to the same input."""
+
+from probing import of_type, second, text_of
+from serving import decode_samples
+
+import omni_cpp as omni
+
+EAGER = {"force_listen_count": 1, "max_new_speak_tokens_per_chunk": 5}
+
+
+def said(deltas):
+    text = "".join(delta["text"] for delta in deltas if delta["kind"] == "text")
+    return text, b"".join(decode_samples(d["audio"]).tobytes() for d in deltas if "audio" in d)
+
+
+def said_alone(model, count, *frames, **options):
+    sampling = omni.Sampling(force_listen_count=1, max_unit_tokens=5)
+    events = []
+    with model.session("duplex", sampling=sampling, **options) as call:
+        for index in range(count):
+            call.prefill(*frames, second(index))
+            events += call.generate()
+    return text_of(events), b"".join(e.samples.tobytes() for e in of_type(events, omni.Speech))
