@@ -76,7 +76,7 @@ def no_signal_handlers(*_):
 
 
 def start_call(call, model, on_start, **options):
-    """A second and a half on test_live's sound card, and then the user presses q."""
+    """A second and a half on the tests' sound card, and then the user presses q."""
 
     def begin():
         on_start()
@@ -103,7 +103,7 @@ for found in pkgutil.walk_packages(omni.__path__, "omni_cpp."):
     if found.name != "omni_cpp.__main__" and ".libomni_" not in found.name:  # CUDA kernels
         importlib.import_module(found.name)
 
-sys.modules["sounddevice"] = importlib.import_module("test_live").Card()
+sys.modules["sounddevice"] = importlib.import_module("sound_card").Card()
 hold_call, omni.Call.run = omni.Call.run, start_call
 # A server stops as soon as it has announced itself.
 omni.cli.serve.print = lambda *_: signal.raise_signal(signal.SIGTERM)
