@@ -137,7 +137,8 @@ def test_an_engine_works_in_a_forked_child(tiny):
         pytest.skip("a model on a GPU does not survive a fork")
 
     def ask():
-        (reply,) = omni.Engine(tiny).map(["Hello"], max_tokens=2, seed=0)
+        video = omni.Video(kit.MEDIA / "clip.mp4", end=1)  # which the engine's threads decode
+        (reply,) = omni.Engine(tiny).map([[video, "Hello"]], max_tokens=2, seed=0)
         return reply.tokens
 
     def compare():

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from omni_cpp.errors import DeviceError
 from omni_cpp.media import Image
+from omni_cpp.media.pixels import frame_to_array
 
 if TYPE_CHECKING:
     import av
@@ -78,7 +79,7 @@ def open_camera(camera: int | str) -> Iterator[Look]:
 
     def look() -> Any:
         frame = latest
-        return None if frame is None else frame.to_ndarray(format="rgb24")
+        return None if frame is None else frame_to_array(frame, "rgb24")
 
     thread = threading.Thread(target=watch, name="omni-camera", daemon=True)
     thread.start()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from omni_cpp.errors import MediaError
 from omni_cpp.media import limits
 from omni_cpp.media.container import open_container
-from omni_cpp.media.pixels import Pixels, stretched, to_rgb
+from omni_cpp.media.pixels import Pixels, frame_to_array, stretched, to_rgb
 from omni_cpp.media.source import Encoded, Source, printable, reporting
 
 if TYPE_CHECKING:
@@ -164,7 +164,7 @@ def _deep_colour(image: PIL.Image.Image) -> NDArray[Any] | None:
 
     file.seek(0)
     with suppress(av.FFmpegError, StopIteration), open_container(file) as container:
-        values = next(container.decode(video=0)).to_ndarray(format="rgb48le")
+        values = frame_to_array(next(container.decode(video=0)), "rgb48le")
         return values if values.max() < 1 << 14 else None
     return None
 

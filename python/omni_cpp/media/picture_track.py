@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from omni_cpp.errors import MediaError
 from omni_cpp.media import hdr, limits
 from omni_cpp.media.image import Image
+from omni_cpp.media.pixels import frame_to_array
 from omni_cpp.media.recording import Recording
 from omni_cpp.media.timeline import to_seconds, usual_seconds
 
@@ -66,12 +67,12 @@ class PictureTrack:
         colours = self._track.codec_context.color_trc, self._track.codec_context.color_primaries
         pixels: NDArray[Any]
         if frame.format.has_palette or any(c.is_alpha for c in frame.format.components):
-            pixels = frame.to_ndarray(width=width, format="rgba")
+            pixels = frame_to_array(frame, "rgba", width)
         elif hdr.needs_mapping(*colours):
-            signal = frame.to_ndarray(width=width, format="rgb48le").view(np.uint16)
+            signal = frame_to_array(frame, "rgb48le", width).view(np.uint16)
             pixels = hdr.to_srgb(signal, *colours)
         else:
-            pixels = frame.to_ndarray(width=width, format="rgb24")
+            pixels = frame_to_array(frame, "rgb24", width)
         swap, row_step, column_step = self._axes
         return Image((pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step])
 

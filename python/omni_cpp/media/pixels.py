@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,20 @@ from numpy.typing import NDArray
 from omni_cpp.errors import MediaError
 from omni_cpp.media import limits
 
+if TYPE_CHECKING:
+    import av
+
 Pixels = NDArray[np.uint8]
 
 SENSOR_BITS = (8, 10, 12, 14, 16)  # what cameras keep in 16-bit values
 WHITE, GREY, BLACK = 255, 128, 0
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def frame_to_array(frame: av.VideoFrame, format: str, width: int | None = None) -> NDArray[Any]:
+    # PyAV keeps a scaler for each of our threads. If that had threads of its own, a forked child
+    # would wait for them for ever, as it frees the scaler.
+    return frame.to_ndarray(format=format, width=width, threads=1)
 
 
 def to_rgb(array: NDArray[Any]) -> Pixels:
