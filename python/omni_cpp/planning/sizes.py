@@ -17,8 +17,8 @@ from omni_cpp.models.layout import CLIP, OFFICIAL_VOCABULARY_SIZE, PROMPT_CACHE
 CLIP_SAMPLES = 96_320  # OpenBMB's default voice lasts 6.02 s
 SIGHT = {"side": 448, "patch": 14, "max_slices": 9, "rows_per_view": 64, "image_ids": True}
 WEIGHTS = {  # bytes, by whether the precision is `exact` and whether speech is loaded
-    (False, False): 5_654_442_240,
-    (False, True): 6_152_892_928,
+    (False, False): 5_722_530_560,
+    (False, True): 6_221_201_920,
     (True, False): 6_441_316_608,
     (True, True): 7_581_769_216,
 }
