@@ -291,14 +291,15 @@ def test_every_mode(c, handle, twin, mode, tmp_path):
     c.session_remember(session, "A note.")
     want.remember("A note.")
     streams = mode == "streaming"
-    for (sound,) in list(omni.Audio(kit.MEDIA / "talk.wav").seconds())[:3]:
+    for index, (sound,) in enumerate(list(omni.Audio(kit.MEDIA / "talk.wav").seconds())[:3]):
         parts = [omni.Image(PICTURE), sound, "你好"]
         c.prefill(session, *parts, piece=c.LAST_CHUNK if streams else c.WHOLE)
         want.prefill(*parts, chunk=streams, last=streams)
         assert list(c.generate(session, max_tokens=6)) == comparable(want.generate(max_tokens=6))
         stats = c.get("stats", "session_stats", session)
         assert stats.context_length == want.context_length
-        assert stats.total > stats.vision > 0
+        assert stats.total > stats.audio > 0
+        assert (stats.vision > 0) == (index == 0 or mode == "chat")  # a call's frame is unchanged
         for name in ("decoder_passes", "forced_tokens", "drafted_tokens", "accepted_tokens"):
             assert getattr(stats, name) == getattr(want.stats, name)
     lines = [c.get("utterance", "session_transcript", session, 0)]
